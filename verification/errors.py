@@ -1,0 +1,18 @@
+"""The error that every command turns into one message and exit status 2."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class UsageError(Exception):
+    """Bad usage, a bad file, or a target that cannot be loaded or driven."""
+
+
+def describe(error: BaseException) -> str:
+    """An exception on one line, short enough for a report."""
+    return f"{type(error).__name__}: {' '.join(str(error).split())}"[:400]
+
+
+def did_you_mean(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
+    nearest = get_close_matches(word, list(choices), 1, cutoff)
+    return f"; did you mean {nearest[0]}?" if nearest else ""
