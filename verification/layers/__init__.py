@@ -1,0 +1,6 @@
+"""The tutorial's layer, flaws and all, and the same layer made right."""
+
+from verification.layers.custom import BatchNorm1d, BatchNorm2d, BatchNorm3d
+from verification.layers.tutorial import TutorialBatchNorm
+
+__all__ = ["BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "TutorialBatchNorm"]
