@@ -1,0 +1,1 @@
+"""Load, build, drive and fingerprint a layer."""

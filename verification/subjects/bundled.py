@@ -1,0 +1,25 @@
+"""The subjects that come with bnverify."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from verification import layers
+from verification.subjects.subject import OPTIONS, Subject
+
+DEVIATIONS = Path(__file__).parent.parent / "deviations"
+TORCH_KNOWN = DEVIATIONS / "torch.toml"
+
+
+def torch_layer(num_features: int, rank: int, **options: Any) -> Any:
+    return getattr(torch.nn, f"BatchNorm{max(rank - 2, 1)}d")(num_features, **options)
+
+
+def custom_layer(num_features: int, rank: int, **options: Any) -> Any:
+    return getattr(layers, f"BatchNorm{max(rank - 2, 1)}d")(num_features, **options)
+
+
+TORCH = Subject(torch_layer, "torch", known=TORCH_KNOWN)
+TUTORIAL = Subject(layers.TutorialBatchNorm, "tutorial", known=DEVIATIONS / "tutorial.toml")
+CUSTOM = Subject(custom_layer, "custom", options={option: option for option in OPTIONS})

@@ -1,0 +1,122 @@
+"""Work out how a subject is built, which ranks it takes and where its channels are."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from itertools import product
+
+import numpy as np
+
+from verification.errors import UsageError
+from verification.precision import Precision
+from verification.subjects.constructor import STAND_INS, Constructor
+from verification.subjects.driver import PROBE_CHANNELS, SWITCHED_OFF, Driver
+from verification.subjects.find_mode import candidate_switches
+from verification.subjects.layer import BadResult, LayerError
+from verification.subjects.rig import Rig, by_channel, output, vectors
+from verification.subjects.subject import Subject
+
+PREFERRED_RANKS = (4, 3, 5, 2)
+GHOST_FRIENDLY_BATCH = 128  # for a layer that splits its batch into equal parts
+
+STUB = """Describe it in a Subject, and give that as the target:
+
+    from verification import Subject, Switch
+
+    def build(channels, rank):
+        return {name}({arguments})
+
+    subject = Subject(
+        build,
+        # ranks=[4], channel_axis=1, mode_switch=Switch("keyword", "training"),
+        # state=dict(weight="gamma", bias="beta", running_mean="mean", running_var="var"),
+    )"""
+
+
+def find_call(subject: Subject, precisions: list[Precision], device: str) -> Rig:
+    """The best way to call the subject, in the first dtype that it takes."""
+    errors: list[LayerError] = []
+    unusable: list[Rig] = []  # these run, but return no tensor of the input's shape
+    for precision, batch in product(precisions, (6, GHOST_FRIENDLY_BATCH)):
+        best: tuple[tuple[int, ...], Rig] | None = None
+        for driver in _drivers(subject, batch):
+            scores = {}
+            for rank in (rank for rank in PREFERRED_RANKS if rank in subject.ranks):
+                rig = Rig(driver, rank, precision, device)
+                try:
+                    scores[rig.rank] = _score(rig)
+                except BadResult:
+                    unusable.append(rig)
+                except LayerError as error:
+                    errors.append(error)
+            if scores:
+                total = tuple(map(sum, zip(*scores.values(), strict=True)))
+                if best is None or total > best[0]:
+                    rank = max(scores, key=scores.__getitem__)
+                    best = total, Rig(driver, rank, precision, device)
+        if best:
+            return _with_forwarded_options(best[1])
+    if unusable:
+        return unusable[0]
+    raise UsageError(_cannot_drive(subject, errors))
+
+
+def _drivers(subject: Subject, batch: int) -> Iterator[Driver]:
+    constructor = Constructor(subject)
+    options = constructor.options()
+    # A layer that is not affine or tracked by default is checked with both on.
+    defaults = {o: True for o in SWITCHED_OFF if constructor.default(options.get(o)) is False}
+    defaults |= constructor.required_options()
+    axes = [subject.channel_axis] if subject.channel_axis else [1, -1]
+    for plan, axis in product(constructor.plans(), axes):
+        yield Driver(subject, plan, options, defaults, axis, probe_batch=batch)
+
+
+def _score(rig: Rig) -> tuple[int, int, int]:
+    """Whether it evens out the channels, whether it has state for them, and 1 for running."""
+    spread = np.arange(PROBE_CHANNELS).reshape(-1, *[1] * (rig.rank - 2)) * 16
+    errors, has_state = [], None
+    for switch in candidate_switches(rig):
+        try:
+            layer = rig.driven(switch=switch).build()
+            rows = by_channel(output(layer, rig.x + spread, True))
+        except LayerError as error:
+            errors.append(error)
+            continue
+        has_state = bool(vectors(layer))
+        if np.ptp(rows.mean(axis=1)) <= rows.std(axis=1).mean():
+            return 1, has_state, 1
+    if has_state is None:
+        raise errors[0]
+    return 0, has_state, 1
+
+
+def _with_forwarded_options(rig: Rig) -> Rig:
+    """Add torch's options where `**kwargs` hands them on to something that checks its keywords."""
+    constructor = Constructor(rig.driver.subject)
+    if not constructor.takes(inspect.Parameter.VAR_KEYWORD) or rig.driver.subject.options is not None:
+        return rig
+
+    def accepts(name: str, value: object) -> bool:
+        with suppress(LayerError):
+            rig.driven(options={**rig.driver.options, "trial": name}).build(trial=value)
+            return True
+        return False
+
+    if accepts("no_such_option", True):
+        return rig
+    forwarded = {o: o for o, v in STAND_INS.items() if o not in constructor.pinned and accepts(o, v)}
+    return replace(rig, driver=replace(rig.driver, options=forwarded | dict(rig.driver.options)))
+
+
+def _cannot_drive(subject: Subject, errors: list[LayerError]) -> str:
+    required = Constructor(subject).required()
+    calls = [error for error in errors if error.doing == "forward"]
+    if errors:
+        cause = str((calls or errors)[0])
+    else:
+        cause = f"cannot tell what to pass for {', '.join(required)} (--arg NAME=VALUE sets one)"
+    arguments = ", ".join(f"{name}=..." for name in required) or "channels"
+    name = getattr(subject.layer, "__name__", "MyLayer")
+    return f"{cause}\n{STUB.format(name=name, arguments=arguments)}"

@@ -1,0 +1,76 @@
+"""Flax nnx layers."""
+
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from verification.subjects.adapter import Adapter
+
+
+class FlaxAdapter(Adapter):
+    layer_class: ClassVar[Any]
+
+    def __init__(
+        self,
+        channels: int,
+        rank: int,
+        dtype: str,
+        eps: float | None = None,
+        momentum: float | None = None,
+        affine: bool = True,
+        bias: bool = True,
+        **args: Any,
+    ) -> None:
+        options = {"epsilon": eps, "momentum": momentum}
+        options |= {} if affine else {"use_scale": False}
+        options |= {} if affine and bias else {"use_bias": False}
+        given = {name: value for name, value in options.items() if value is not None}
+        self.layer = self.layer_class(channels, rngs=nnx.Rngs(0), **{**given, **args})
+
+    def forward(self, x: np.ndarray, training: bool) -> np.ndarray:
+        return np.asarray(_forward(self.layer, x.astype(np.float32), training))
+
+    def get_state(self) -> dict[str, np.ndarray]:
+        return _by_name(nnx.state(self.layer))
+
+    def set_state(self, state: dict[str, np.ndarray]) -> None:
+        for path, node in nnx.iter_graph(self.layer):
+            if isinstance(node, nnx.Variable) and _name(path) in state:
+                node.set_value(jnp.asarray(state[_name(path)].reshape(node.shape).astype(node.dtype)))
+
+    def gradients(self, x: np.ndarray, dy: np.ndarray, training: bool) -> dict[str, np.ndarray]:
+        parameters, dx = _gradients(self.layer, x.astype(np.float32), dy.astype(np.float32), training)
+        return {"input": np.asarray(dx), **_by_name(parameters)}
+
+    def save(self) -> Any:
+        return nnx.to_pure_dict(nnx.state(self.layer))
+
+    def restore(self, saved: Any) -> None:
+        state = nnx.state(self.layer)
+        nnx.replace_by_pure_dict(state, saved)
+        nnx.update(self.layer, state)
+
+
+# Compiled whole, as models are: op by op, each new shape would compile dozens of kernels.
+@nnx.jit(static_argnums=2)
+def _forward(layer: Any, x: jax.Array, training: bool) -> Any:
+    return layer(x, use_running_average=not training)
+
+
+@nnx.jit(static_argnums=3)
+def _gradients(layer: Any, x: jax.Array, dy: jax.Array, training: bool) -> Any:
+    def loss(layer: Any, x: jax.Array) -> Any:
+        return jnp.sum(layer(x, use_running_average=not training) * dy)
+
+    return nnx.grad(loss, argnums=(0, 1))(layer, x)
+
+
+def _name(path: tuple[Any, ...]) -> str:
+    return ".".join(map(str, path))
+
+
+def _by_name(state: Any) -> dict[str, np.ndarray]:
+    return {_name(path): np.asarray(variable[...]) for path, variable in nnx.to_flat_state(state)}
