@@ -1,0 +1,29 @@
+"""The catalogue. Topics stand in order from cause to effect, which findings rely on."""
+
+from importlib import import_module
+
+from verification.claims.claim import Claim
+
+TOPICS = (
+    "identity",
+    "formula",
+    "running",
+    "mode",
+    "convention",
+    "gradients",
+    "options",
+    "state",
+    "layout",
+    "size",
+    "accuracy",
+    "half",
+    "bad_input",
+    "consequences",
+    "history",
+)
+
+CATALOGUE: dict[str, Claim] = {
+    claim.name: claim
+    for topic in TOPICS
+    for claim in import_module(f"{__name__}.{topic}").topic.claims
+}

@@ -1,0 +1,122 @@
+"""Numerical quality in float32 and float64, under the strict bound."""
+
+from verification.cases import Case, Data, both_modes, each_rank
+from verification.claims.claim import ACCURACY, FIELD, Topic
+from verification.claims.trial import Trial
+from verification.precision import WIDE
+from verification.subjects.features import TORCH
+
+topic = Topic(
+    "accuracy",
+    FIELD,
+    "Results lose digits, or turn NaN, on data that is not near mean 0 and variance 1.",
+    explains=("accuracy", "half_precision_forward", "half_precision_backward", "half_range"),
+)
+SINGLE, DOUBLE = ("float32",), ("float64",)
+
+
+def offset(size: float) -> Data:
+    return Data(f"offset={size:g}", means=(size, -0.7 * size), stds=(1.0, 0.8, 1.3))
+
+
+def scale(size: float) -> Data:
+    return Data(f"scale={size:g}", means=(size, -0.4 * size), stds=(size, 3 * size, 0.2 * size))
+
+
+def expect_all(trial: Trial, case: Case, grad: bool = True) -> None:
+    if case.x_layout != "contiguous" and not trial.has(TORCH):
+        return trial.skip("it takes no strided tensors")
+    return trial.twin(case).call(grad=grad).expect_all()
+
+
+@topic.claim(
+    ACCURACY,
+    both_modes(
+        [
+            *(Case((3, 4, 2, 5), offset(size)) for size in (0.0, 30.0, 1e3)),
+            *each_rank(data=offset(1e4)),
+            Case((3, 4, 2, 5), offset(1e4), x_layout="channels_last"),
+            Case((9, 2, 11, 13), offset(3e3)),
+            Case((4, 2, 37, 41), offset(3e3)),
+            Case((3, 4, 2, 5), offset(1e9), dtypes=DOUBLE),
+        ]
+    ),
+    dtypes=WIDE,
+    fault="The variance cancels when the mean is large",
+    effect="On data with a large offset the output is far off, or NaN.",
+    fix="Subtract the mean before squaring (two passes, or Welford); E[x^2] - E[x]^2 cancels.",
+)
+def large_offsets_do_not_cancel(trial: Trial, case: Case) -> None:
+    """A mean that is ten thousand times the std costs no more than rounding the input does."""
+    expect_all(trial, case)
+
+
+@topic.claim(
+    ACCURACY,
+    both_modes(
+        [
+            *(Case((3, 4, 2, 5), scale(size)) for size in (1e-20, 1e-4, 1e4, 1e10)),
+            Case((3, 4, 2, 5), scale(1e-6), eps=1e-12),
+            Case((3, 4, 2, 5), scale(1e60), dtypes=DOUBLE),
+        ]
+    ),
+    dtypes=WIDE,
+    fault="Tiny or huge variances go wrong",
+    fix="Do not clamp or round the variance, and keep it in the input's precision.",
+)
+def any_scale_is_normalised(trial: Trial, case: Case) -> None:
+    """Variances from 1e-40 to 1e20 are handled as exactly as a variance of 1."""
+    expect_all(trial, case)
+
+
+@topic.claim(
+    ACCURACY,
+    both_modes(
+        [
+            Case((3, 4, 2, 5), Data("outlier=1e4", outlier=1e4)),
+            Case((5, 2, 21, 23), Data("outlier=-1e6", outlier=-1e6)),
+            Case((4, 2, 65, 63), Data("outlier=1e5", outlier=1e5)),
+        ]
+    ),
+    dtypes=WIDE,
+    fault="An outlier is clipped, or spoils its channel",
+    fix="Do not clamp the input, the normalised value or the gradient.",
+)
+def outliers_count_in_full(trial: Trial, case: Case) -> None:
+    """One value far from the rest is normalised like any other."""
+    expect_all(trial, case)
+
+
+@topic.claim(
+    ACCURACY,
+    [
+        *both_modes(each_rank(data=Data("constant", (100.1, 0.0, -3.3, 1.0), (0.0, 0.0, 0.0, 1.0)))),
+        Case((8192, 2), Data("constant", (100.1, -77.7), (0.0,)), dtypes=SINGLE),
+        Case((4, 2, 32, 64), Data("constant", (100.1, -77.7), (0.0,)), dtypes=SINGLE),
+    ],
+    dtypes=WIDE,
+    fault="A constant channel is not mapped to the shift",
+    effect="A dead or saturated channel turns into noise, or into NaN.",
+    fix="Sum in a tree or in higher precision, and keep eps under the root.",
+)
+def constant_channel_gives_the_shift(trial: Trial, case: Case) -> None:
+    """A channel with no variance gives the shift, and finite gradients."""
+    expect_all(trial, case)
+
+
+@topic.claim(
+    ACCURACY,
+    [
+        Case((100_000, 2), offset(1000.3)),
+        Case((16, 2, 80, 80), offset(1000.3)),
+        Case((16, 2, 80, 80), offset(1000.3), x_layout="channels_last"),
+        Case((1, 1, 640, 640), offset(100.3)),
+    ],
+    dtypes=SINGLE,
+    fault="Long sums drift",
+    effect="On large batches or images the statistics, and so the output, are visibly off.",
+    fix="Sum in a tree or in blocks, or accumulate in float64.",
+)
+def long_reductions_do_not_drift(trial: Trial, case: Case) -> None:
+    """The error of a sum over 100,000 values grows no faster than the root of their number."""
+    expect_all(trial, case, grad=False)

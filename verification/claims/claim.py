@@ -1,0 +1,91 @@
+"""What a claim is made of."""
+
+import inspect
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from verification.cases import Case
+from verification.precision import ALL
+from verification.subjects import layer
+
+if TYPE_CHECKING:
+    from verification.claims.trial import Trial
+
+MATHS, ACCURACY, CONVENTION = "maths", "accuracy", "convention"
+ONE: tuple[str, ...] = ()  # as `dtypes`: the dtype has no bearing, so one is enough
+PLAIN = (Case((3, 4, 2, 3)),)
+
+PAPER = "Ioffe and Szegedy, Batch Normalization (2015)"
+TORCH_DOCS = "the documentation of torch.nn.BatchNorm2d"
+TUTORIAL = "the tutorial"
+FIELD = "faults reported in public implementations"
+
+ALL_GRADIENTS = (layer.TRAINING_GRADIENTS, layer.EVAL_GRADIENTS)
+ALL_EVAL = (layer.EVAL_OUTPUT, layer.EVAL_GRADIENTS)
+ALL_NUMBERS = (layer.TRAINING_OUTPUT, layer.EVAL_OUTPUT, layer.RUNNING_STATISTICS, *ALL_GRADIENTS)
+
+Check = Callable[["Trial", Case], None]
+
+
+@dataclass(frozen=True, eq=False)
+class Claim:
+    check: Check  # called once for each case
+    topic: str
+    level: str
+    cases: Sequence[Case]
+    fault: str  # the title of the finding when it fails
+    fix: str
+    effect: str  # what the fault does to a model
+    source: str
+    # Later claims, topics and aspects whose failure this one's failure accounts for.
+    explains: Collection[str] = ()
+    needs: Collection[str] = ()
+    dtypes: tuple[str, ...] = ALL
+    thin: int = 1  # dtypes after the subject's first run every `thin`-th case
+    statements: tuple[int, ...] = ()  # of the tutorial
+    lenient: bool = False  # an accuracy claim that leaves rounding to the others
+    variant: bool = False  # a failure is probably deliberate
+
+    @property
+    def name(self) -> str:
+        return self.check.__name__
+
+    def describe(self) -> dict[str, Any]:
+        kind = "variant" if self.variant else "convention" if self.level == CONVENTION else "bug"
+        plain = ("topic", "level", "fault", "fix", "effect", "source")
+        return {
+            "name": self.name,
+            "statement": " ".join((inspect.getdoc(self.check) or "").split()),
+            **{name: getattr(self, name) for name in plain},
+            "kind": kind,
+            "explains": list(self.explains),
+            "statements": list(self.statements),
+        }
+
+
+@dataclass
+class Topic:
+    """A file's claims, and the fields that they share."""
+
+    name: str
+    source: str
+    effect: str
+    explains: Collection[str] = ()
+    needs: Collection[str] = ()
+    claims: list[Claim] = field(default_factory=list)
+
+    def claim(
+        self, level: str, cases: Sequence[Case] = PLAIN, **fields: Any
+    ) -> Callable[[Check], Claim]:
+        fields = {"source": self.source, "effect": self.effect, **fields}
+        fields["explains"] = (*self.explains, *fields.get("explains", ()))
+        if level != CONVENTION:  # these two topics only put other claims together
+            fields["explains"] += ("consequences", "history")
+        fields["needs"] = (*self.needs, *fields.get("needs", ()))
+
+        def register(check: Check) -> Claim:
+            self.claims.append(Claim(check, self.name, level, cases, **fields))
+            return self.claims[-1]
+
+        return register

@@ -1,0 +1,122 @@
+"""What the tutorial says follows from the formula, in the form in which it is true."""
+
+import numpy as np
+
+from verification.cases import EXAMPLE, Case, Data, both_modes, each_rank
+from verification.claims.claim import MATHS, ONE, TUTORIAL, Topic
+from verification.claims.trial import Trial
+from verification.oracle import Expected
+from verification.precision import WIDE
+from verification.subjects.features import EVAL, READABLE_STATS, RUNNING_STATS
+from verification.subjects.layer import EVAL_OUTPUT, TRAINING_OUTPUT, Reading
+from verification.subjects.rig import by_channel
+
+topic = Topic("consequences", TUTORIAL, "The next layer gets wrong activations.")
+CASES = [EXAMPLE, *each_rank(), Case((8, 3, 3, 4), Data("skewed", kind="skewed"))]
+FIX = "Map each channel by one scale and one offset."
+
+
+@topic.claim(
+    MATHS,
+    CASES,
+    dtypes=WIDE,
+    statements=(17,),
+    fault="The output's distribution is not the input's, moved and scaled",
+    fix=FIX,
+)
+def only_location_and_scale_change(trial: Trial, case: Case) -> None:
+    """The output has the shift as its mean and the scale as its std, and keeps the input's skew."""
+    twin = trial.twin(case)
+    call, bias = twin.call(), twin.state.bias[:, None]
+    right, bound = by_channel(call.step.output.value) - bias, by_channel(call.step.output.bound)
+    for power, name in enumerate(("mean", "variance", "third moment"), 1):
+        moment = ((by_channel(call.output) - bias) ** power).mean(axis=1)
+        slack = ((abs(right) + bound) ** power - abs(right) ** power).mean(axis=1)
+        trial.expect(Reading(name, moment, TRAINING_OUTPUT), Expected((right**power).mean(axis=1), slack))
+
+
+@topic.claim(
+    MATHS,
+    both_modes(CASES),
+    thin=3,
+    statements=(18,),
+    fault="The order of a channel's values is not kept",
+    fix=FIX,
+)
+def order_is_kept(trial: Trial, case: Case) -> None:
+    """Within a channel, a positive scale keeps the order of values and a negative one reverses it."""
+    twin = trial.twin(case)
+    call, order = twin.call(), np.argsort(by_channel(trial.batch(case).x), axis=1)
+    y, bound = (np.take_along_axis(by_channel(a), order, 1) for a in (call.output, call.step.output.bound))
+    backwards = np.minimum(np.diff(y) * np.sign(twin.state.weight)[:, None], 0)
+    reading = Reading("step against the order", backwards, call.run.output.aspect)
+    trial.expect(reading, Expected(np.zeros_like(backwards), bound[:, 1:] + bound[:, :-1]))
+
+
+@topic.claim(
+    MATHS,
+    CASES,
+    thin=2,
+    statements=(19,),
+    fault="Ratios of differences are not kept",
+    fix=FIX,
+)
+def differences_scale_alike(trial: Trial, case: Case) -> None:
+    """All differences in a channel are multiplied by one factor, the scale over the std."""
+    call = trial.twin(case).call()
+    right, bound = by_channel(call.step.output.value), by_channel(call.step.output.bound)
+    reading = Reading("differences", np.diff(by_channel(call.output)), TRAINING_OUTPUT)
+    trial.expect(reading, Expected(np.diff(right), bound[:, 1:] + bound[:, :-1]))
+
+
+@topic.claim(
+    MATHS,
+    each_rank(training=False),
+    dtypes=WIDE,
+    needs=[EVAL, RUNNING_STATS],
+    statements=(21,),
+    fault="Eval cannot be folded into the convolution before it",
+    effect="A model exported with folded layers predicts differently.",
+    fix=FIX,
+)
+def eval_folds_into_a_convolution(trial: Trial, case: Case) -> None:
+    """A 1x1 convolution followed by the layer in eval equals one convolution with folded weights."""
+    twin, rng, channels = trial.twin(case), np.random.default_rng(trial.seed), case.shape[1]
+    image, kernel = rng.integers(-8, 9, case.shape), rng.integers(-4, 5, (channels, channels)) / 8
+    call, state = twin.call(x=np.einsum("oc,nc...->no...", kernel, image)), twin.state
+    factor = state.weight * call.step.inverse_std(call.step.column(state.running_var))[:, 0]
+    folded = np.einsum("oc,nc...->n...o", kernel * factor[:, None], image)
+    folded = np.moveaxis(folded + (state.bias - state.running_mean * factor), -1, 1)
+    trial.expect(Reading("output", call.output, EVAL_OUTPUT), Expected(folded, call.step.output.bound))
+
+
+@topic.claim(
+    MATHS,
+    [Case((16, 3, 2, 2), momentum=0.1)],
+    dtypes=ONE,
+    needs=[READABLE_STATS],
+    statements=(16,),
+    fault="The running statistics do not approach the data's",
+    effect="Eval normalises with statistics that are not those of the training data.",
+    fix="Blend each batch's mean and variance into the running values.",
+)
+def statistics_approach_the_data(trial: Trial, case: Case) -> None:
+    """On shuffled, stationary data the running statistics end within sampling error of the truth."""
+    twin, steps, count = trial.twin(case), 60, case.size // case.shape[1]
+    momentum, start = twin.formula.momentum, twin.state
+    for step in range(steps):
+        twin.call(draw=step)
+    mean, var = np.array(case.data.means[:3]), np.array(case.data.stds[:3]) ** 2
+    # Seven standard errors of a moving average, which no seed reaches by chance.
+    noise, left = 7 * np.sqrt(momentum / (2 - momentum)), (1 - momentum) ** steps
+    tracked = var * (1 if twin.formula.running_variance == "unbiased" else (count - 1) / count)
+    for role, truth, error in (
+        ("running_mean", mean, np.sqrt(var / count)),
+        ("running_var", tracked, var * np.sqrt(2 / (count - 1))),
+    ):
+        if role not in twin.layer.roles:
+            return trial.skip(f"it has no {role}")
+        rounding = twin.state.expected(role, twin.arithmetic).bound
+        faded = truth + left * (getattr(start, role) - truth)
+        trial.expect(twin.layer.read(role), Expected(faded, noise * error + rounding))
+    return None

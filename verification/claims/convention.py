@@ -1,0 +1,202 @@
+"""The layer's measured convention against the wanted one. Each choice is one claim."""
+
+from typing import Any
+
+import numpy as np
+
+from verification.cases import Case
+from verification.claims.claim import CONVENTION, ONE, TORCH_DOCS, Topic
+from verification.claims.trial import Trial
+from verification.conventions import INITIAL_STATE, STATISTICS
+from verification.oracle import exactly
+from verification.subjects.constructor import Constructor
+from verification.subjects.driver import SWITCHED_OFF
+from verification.subjects.features import EVAL, OWN_STATE, RUNNING_STATS
+from verification.subjects.layer import EVAL_OUTPUT, RUNNING_STATISTICS, TRAINING_OUTPUT, Reading
+
+topic = Topic("convention", TORCH_DOCS, "Weights ported to or from this layer give other numbers.")
+
+
+def expect_choice(trial: Trial, name: str, aspect: str, wanted: Any = None) -> None:
+    """The quantity's name holds the measured value, so that a known entry covers no other."""
+    found = getattr(trial.profile.fingerprint, name)
+    wanted = wanted or (getattr(trial.profile.wanted, name),)
+    if found is None:
+        trial.require(False, name, f"no {name} fits its behaviour", aspect, expected=wanted[0])
+    else:
+        message = f"{name} is {found}, wanted {' or '.join(map(str, wanted))}"
+        trial.require(found in wanted, f"{name}={found}", message, expected=wanted[0], actual=found)
+
+
+@topic.claim(
+    CONVENTION,
+    dtypes=ONE,
+    statements=(15, 20),
+    explains=["constant_channel_gives_the_shift"],
+    fault="The default eps differs",
+    effect="Channels of small variance are scaled differently, so ported weights drift.",
+    fix="Change the default, or pass the same eps on both sides of a port.",
+)
+def eps_default(trial: Trial, case: Case) -> None:
+    """eps has the wanted default."""
+    expect_choice(trial, "eps", TRAINING_OUTPUT)
+
+
+@topic.claim(
+    CONVENTION,
+    dtypes=ONE,
+    explains=["constant_channel_gives_the_shift"],
+    fault="eps is added outside the square root",
+    effect="Channels of small variance are blown up, and a constant one can give NaN gradients.",
+    fix="Divide by sqrt(var + eps), not by sqrt(var) + eps.",
+)
+def eps_placement(trial: Trial, case: Case) -> None:
+    """eps is added to the variance, under the root."""
+    expect_choice(trial, "eps_placement", TRAINING_OUTPUT)
+
+
+@topic.claim(
+    CONVENTION,
+    dtypes=ONE,
+    statements=(1,),
+    explains=["tracked_variance"],
+    fault="Training normalises with the unbiased variance",
+    effect="Outputs are smaller by sqrt((n - 1) / n), which matters in small batches.",
+    fix="Normalise with the biased variance: torch.var(..., correction=0).",
+)
+def output_variance(trial: Trial, case: Case) -> None:
+    """Training normalises with the biased variance."""
+    expect_choice(trial, "output_variance", TRAINING_OUTPUT)
+
+
+@topic.claim(
+    CONVENTION,
+    dtypes=ONE,
+    needs=[RUNNING_STATS],
+    statements=(5, 7, 15),
+    fault="The momentum differs in direction or default",
+    effect="The running statistics follow the batches at another speed than intended.",
+    fix="torch's momentum weights the new batch; Keras's, Flax's and ONNX's weight the old value. "
+    "One is 1 minus the other.",
+)
+def momentum_direction_and_default(trial: Trial, case: Case) -> None:
+    """The momentum argument weights the wanted side, and gives the new batch the wanted share."""
+    expect_choice(trial, "momentum", RUNNING_STATISTICS)
+    if trial.profile.fingerprint.momentum_weights is not None:
+        expect_choice(trial, "momentum_weights", RUNNING_STATISTICS)
+
+
+@topic.claim(
+    CONVENTION,
+    dtypes=ONE,
+    needs=[RUNNING_STATS],
+    statements=(6,),
+    fault="running_var tracks the other variance",
+    effect="The running variance is off by n / (n - 1), which matters in small batches.",
+    fix="torch tracks the unbiased variance, var * n / (n - 1); Keras, Flax and ONNX the biased one.",
+)
+def tracked_variance(trial: Trial, case: Case) -> None:
+    """The running variance tracks the wanted variance, biased or unbiased."""
+    expect_choice(trial, "running_variance", RUNNING_STATISTICS)
+
+
+@topic.claim(
+    CONVENTION,
+    dtypes=ONE,
+    needs=[EVAL, RUNNING_STATS],
+    statements=(11,),
+    fault="The mode does not follow .train() and .eval()",
+    effect="After model.eval() the layer can go on training, and test data leaks into it.",
+    fix="Choose the mode by `self.training`.",
+)
+def mode_switch(trial: Trial, case: Case) -> None:
+    """The wanted switch, for torch .train() and .eval(), chooses the mode."""
+    if trial.profile.fingerprint.mode_switch == "none":
+        trial.require(False, "mode_switch=none", "nothing switches its mode", EVAL_OUTPUT)
+    else:
+        expect_choice(trial, "mode_switch", EVAL_OUTPUT, trial.profile.wanted.mode_switches)
+
+
+@topic.claim(
+    CONVENTION,
+    dtypes=ONE,
+    fault="The channels are on another axis",
+    effect="Given the other layout it raises, or normalises over the wrong axes.",
+    fix="torch and ONNX have channels on axis 1, Keras and Flax last; permute at the boundary.",
+)
+def channel_axis(trial: Trial, case: Case) -> None:
+    """The channels are on the wanted axis."""
+    if trial.profile.ranks(trial.precision)[0] == [2]:
+        return trial.skip("in rank 2, axis 1 is the last")
+    return expect_choice(trial, "channel_axis", "")
+
+
+def expect_start(trial: Trial, case: Case, roles: tuple[str, ...]) -> None:
+    layer, initial = trial.layer(case), trial.profile.fingerprint.initial
+    for role in roles:
+        if role not in initial:
+            trial.skip(f"no {role} can be read from a new layer")
+            continue
+        values = layer.read(role).values if role in layer.roles else np.float64([initial[role]])
+        name = f"{role} starting at {'random values' if initial[role] is None else initial[role]}"
+        assert values is not None
+        trial.expect(Reading(name, values), exactly(np.full(values.shape, INITIAL_STATE[role])))
+
+
+STARTS = {"dtypes": ONE, "needs": [OWN_STATE], "explains": ["reset_restores_the_start"]}
+
+
+@topic.claim(
+    CONVENTION,
+    **STARTS,
+    fault="The scale does not start at one",
+    effect="Training starts from other activations than the model was tuned for.",
+    fix="Initialise the weight with ones.",
+)
+def scale_starts_at_one(trial: Trial, case: Case) -> None:
+    """A new layer's weight is 1."""
+    expect_start(trial, case, ("weight",))
+
+
+@topic.claim(
+    CONVENTION,
+    **STARTS,
+    fault="The shift does not start at zero",
+    effect="Training starts with off-centre activations, which can saturate what follows.",
+    fix="Initialise the bias with zeros.",
+)
+def shift_starts_at_zero(trial: Trial, case: Case) -> None:
+    """A new layer's bias is 0."""
+    expect_start(trial, case, ("bias",))
+
+
+@topic.claim(
+    CONVENTION,
+    **STARTS,
+    statements=(4,),
+    fault="The running statistics do not start at 0 and 1",
+    effect="Eval is off until the start value has faded.",
+    fix="Initialise the running mean with zeros and the running variance with ones.",
+)
+def statistics_start_at_zero_and_one(trial: Trial, case: Case) -> None:
+    """A new layer's running mean is 0 and its running variance 1."""
+    expect_start(trial, case, STATISTICS)
+
+
+@topic.claim(
+    CONVENTION,
+    dtypes=ONE,
+    statements=(15,),
+    fault="Scale, shift or tracking is off by default",
+    effect="A model that relies on the defaults lacks parameters or statistics.",
+    fix="Default affine, bias and track_running_stats to True.",
+)
+def options_are_on_by_default(trial: Trial, case: Case) -> None:
+    """A layer is affine and tracks statistics unless it is told not to."""
+    constructor = Constructor(trial.driver.subject)
+    for name in SWITCHED_OFF:
+        if name in trial.driver.options:
+            default = constructor.default(trial.driver.options[name])
+            trial.require(default is not False, name, f"{name} defaults to False")
+        else:
+            trial.skip("it has no such options")

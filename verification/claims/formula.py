@@ -1,0 +1,219 @@
+"""The output, in training and in eval."""
+
+import numpy as np
+
+from verification.cases import SMALL, Case, Data, both_modes, each_rank, in_eval, variants
+from verification.cases.case import NEAR_EPS
+from verification.claims.claim import ALL_EVAL, ALL_GRADIENTS, ALL_NUMBERS, MATHS, ONE, PAPER, Topic
+from verification.claims.trial import Trial
+from verification.conventions import PARAMETERS, STATISTICS
+from verification.oracle import Expected, exactly
+from verification.precision import WIDE
+from verification.subjects.features import AFFINE, EVAL, RUNNING_STATS, TORCH, option
+from verification.subjects.layer import EVAL_OUTPUT, RUNNING_STATISTICS, Reading, output_aspect
+from verification.subjects.placement import to_array
+
+topic = Topic("formula", PAPER, "The next layer gets wrong activations.")
+
+
+@topic.claim(
+    MATHS,
+    SMALL,
+    statements=(1, 2, 3),
+    explains=(*ALL_NUMBERS, "bad_input"),
+    fault="The training output is wrong",
+    fix="Take mean and variance over every axis but the channels', then compute "
+    "(x - mean) / sqrt(var + eps) * weight + bias.",
+)
+def training_uses_batch_statistics(trial: Trial, case: Case) -> None:
+    """Training normalises each channel with the batch's mean and variance, then scales and shifts."""
+    trial.twin(case).call().expect_output()
+
+
+@topic.claim(
+    MATHS,
+    dtypes=ONE,
+    needs=[AFFINE],
+    statements=(3,),
+    explains=["checkpoints_are_exchanged_with_torch"],
+    fault="The scale or the shift is missing",
+    effect="The model cannot learn to undo the normalisation.",
+    fix="Multiply by a weight and add a bias, each with one value a channel.",
+)
+def has_scale_and_shift(trial: Trial, case: Case) -> None:
+    """It holds one vector that scales the output and one that shifts it."""
+    for role in PARAMETERS:
+        trial.require(role in trial.driver.roles, role, f"none of its tensors acts as the {role}")
+
+
+@topic.claim(
+    MATHS,
+    dtypes=ONE,
+    needs=[RUNNING_STATS],
+    explains=(*ALL_EVAL, RUNNING_STATISTICS),
+    fault="It keeps no running statistics",
+    effect="A prediction depends on the other samples in its batch, or ignores what was learnt.",
+    fix="Keep a running mean and variance, update them in training, and use them in eval.",
+)
+def has_running_statistics(trial: Trial, case: Case) -> None:
+    """It holds a running mean and a running variance."""
+    missing = " and ".join(role for role in STATISTICS if role not in trial.driver.roles)
+    message = f"none of its tensors acts as {missing}"
+    trial.require(trial.profile.learns, "statistics", message, RUNNING_STATISTICS)
+
+
+@topic.claim(
+    MATHS,
+    dtypes=ONE,
+    needs=[EVAL, RUNNING_STATS],
+    explains=(*ALL_EVAL, "mode", RUNNING_STATISTICS),
+    fault="It has no eval mode",
+    effect="A prediction depends on the other samples in its batch.",
+    fix="When `self.training` is false, normalise with the running statistics.",
+)
+def has_eval_mode(trial: Trial, case: Case) -> None:
+    """Something switches it from training to eval."""
+    message = "no method, attribute, keyword or grad mode changes how it normalises"
+    trial.require(trial.profile.fingerprint.mode_switch != "none", "mode", message, EVAL_OUTPUT)
+
+
+@topic.claim(
+    MATHS,
+    in_eval(SMALL),
+    needs=[EVAL, RUNNING_STATS],
+    statements=(9,),
+    explains=ALL_EVAL,
+    fault="The eval output is wrong",
+    effect="The model trains well, and predicts with other activations than it trained on.",
+    fix="In eval compute (x - running_mean) / sqrt(running_var + eps) * weight + bias.",
+)
+def eval_uses_running_statistics(trial: Trial, case: Case) -> None:
+    """Eval normalises with the running mean and variance."""
+    trial.twin(case).call().expect_output()
+
+
+@topic.claim(
+    MATHS,
+    both_modes(
+        [
+            Case((3, 4, 2, 3), eps=0.7),
+            Case((5, 3, 1, 2), eps=4.0),
+            Case((3, 4, 2, 3), NEAR_EPS, eps=2e-4, dtypes=WIDE),
+            Case((3, 4, 2, 3), Data("tiny", (3e-6, 0.0), (2e-6, 1e-5)), eps=1e-11, dtypes=WIDE),
+        ]
+    ),
+    needs=[option("eps")],
+    explains=("accuracy", "size", "changed_settings_take_effect", *ALL_NUMBERS),
+    fault="The eps argument is not honoured",
+    effect="Channels of small variance are scaled wrongly, and a ported model drifts.",
+    fix="Use the eps that was given, unchanged, in training, in eval and in backward.",
+)
+def eps_is_honoured(trial: Trial, case: Case) -> None:
+    """Any eps that the constructor is given is the one in the output."""
+    trial.twin(case).call().expect_output()
+
+
+@topic.claim(
+    MATHS,
+    both_modes(each_rank()),
+    dtypes=WIDE,
+    statements=(2,),
+    explains=("accuracy", "bad_input", "half"),
+    fault="One channel affects another",
+    fix="Keep every intermediate value per channel; do not pool over the whole tensor.",
+)
+def channels_are_independent(trial: Trial, case: Case) -> None:
+    """A channel's output stays the same when its neighbours' values change, however much."""
+    x = trial.batch(case).x.copy()
+    x[:, ::2] *= 2.0**20
+    call = trial.twin(case).call(x=x)
+    others = Reading("output", call.output[:, 1::2], output_aspect(case.training))
+    trial.expect(others, call.step.output[:, 1::2])
+
+
+@topic.claim(
+    MATHS,
+    variants([Case((5, 4, 2, 3))], "shuffled", "shifted", "scaled"),
+    dtypes=WIDE,
+    statements=(21,),
+    explains=("accuracy", "half"),
+    fault="The training output depends on the batch's order, offset or scale",
+    fix="Give every value of a channel the same weight in the mean and the variance.",
+)
+def training_is_invariant(trial: Trial, case: Case) -> None:
+    """Shuffling the batch shuffles the output; an offset or a positive factor changes nothing."""
+    x, twin = trial.batch(case).x, trial.twin(case)
+    order = np.roll(np.arange(len(x))[::-1], 2) if case.variant == "shuffled" else slice(None)
+    x = np.round(x * 64) / 64  # so that the shift is exact
+    changed = {"shuffled": x[order], "shifted": x + 16, "scaled": x * 8}[case.variant]
+    first, second = twin.call(x=x), twin.call(x=changed)
+    before, after = first.step.output[order], second.step.output
+    through_eps = after.value - before.value
+    expected = Expected(first.output[order] + through_eps, before.bound + after.bound)
+    trial.expect(second.run.output, expected)
+
+
+@topic.claim(
+    MATHS,
+    both_modes(
+        variants(
+            [*each_rank(), Case((3, 4, 2, 3), off=("affine",))], "enable_grad", "no_grad", "backward"
+        )
+    ),
+    thin=4,
+    needs=[TORCH],
+    explains=(*ALL_GRADIENTS, "mode", "layout", "options"),
+    fault="It overwrites its input",
+    effect="A skip connection, or any other user of the same tensor, sees normalised values.",
+    fix="Make the first operation on the input, and on the upstream gradient, out of place.",
+)
+def input_is_untouched(trial: Trial, case: Case) -> None:
+    """Forward leaves its input as it was, and backward leaves the upstream gradient."""
+    grad_mode = None if case.variant == "backward" else case.variant
+    twin, batch = trial.twin(case), trial.batch(case)
+    call = twin.call(grad=grad_mode is None, grad_mode=grad_mode)
+    touched = {"input": (call.run.x, batch.x)}
+    if call.grad:
+        call.backward()
+        touched["upstream gradient"] = twin.torch.upstream[0], batch.dy
+    for name, (tensor, values) in touched.items():
+        trial.expect(Reading(name, twin.layer.from_own_axis(to_array(tensor))), exactly(values))
+
+
+@topic.claim(
+    MATHS,
+    both_modes(each_rank()),
+    thin=2,
+    explains=("running", "mode", "state", "gradients"),
+    fault="A call depends on the calls before it",
+    effect="Results change from call to call, or an output is overwritten after it was returned.",
+    fix="Compute each call's statistics and output afresh, into new tensors.",
+)
+def calls_are_repeatable(trial: Trial, case: Case) -> None:
+    """The same input gives the same output again, and a later call leaves an earlier output alone."""
+    twin = trial.twin(case)
+    first = twin.call()
+    twin.call(draw=1).expect_output()
+    if trial.has(TORCH):
+        kept = twin.torch.reading("earlier output", first.run.y, "", first.run.output.source)
+        trial.expect(kept, exactly(first.output))
+    twin.call().expect_output()
+    twin.expect_state(PARAMETERS)
+
+
+@topic.claim(
+    MATHS,
+    both_modes([Case((3, 4, 2, 3))]),
+    needs=[TORCH],
+    fault="It changes torch's global settings",
+    effect="Unrelated code runs with another dtype, grad mode or thread count afterwards.",
+    fix="Use a context manager, or restore the setting before returning.",
+)
+def global_settings_are_untouched(trial: Trial, case: Case) -> None:
+    """Building, forward and backward leave the default dtype, grad mode and threads as they were."""
+    twin = trial.twin(case)
+    twin.call()
+    if (call := twin.call(grad=True)).grad and call.run.y.requires_grad:
+        call.backward()
+    changed = ", ".join(sorted(twin.layer.disturbed))
+    trial.require(not changed, "global settings", f"it changed the {changed}")

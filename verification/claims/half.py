@@ -1,0 +1,133 @@
+"""float16 and bfloat16: store in half, but compute as float32 would."""
+
+import torch
+
+from verification.cases import SMALL, Case, Data, both_modes, each_rank, variants
+from verification.claims.claim import ACCURACY, FIELD, Topic
+from verification.claims.trial import Trial
+from verification.oracle import Expected
+from verification.precision import HALF
+from verification.subjects.features import GRADIENTS, TORCH
+from verification.subjects.layer import Reading
+
+topic = Topic(
+    "half",
+    FIELD,
+    "Training in half precision is noisier than it need be, or overflows.",
+    explains=("half",),
+)
+WIDEN = "Convert to float32 first, do all the arithmetic there, and round once at the end."
+FLOAT16, BFLOAT16 = ("float16", "float16_mixed"), ("bfloat16", "bfloat16_mixed")
+CASES = both_modes(
+    [
+        *SMALL[:9],
+        # Values a step or two apart, so that the mean falls between two that the type has.
+        Case((3, 4, 2, 5), Data("offset=2048", (2049.0, -2051.0), (1.5,)), dtypes=FLOAT16),
+        Case((3, 4, 2, 5), Data("offset=256", (257.0, -259.0), (1.5,)), dtypes=BFLOAT16),
+        Case((3, 4, 2, 5), Data("one-step", (256.0, 1024.0), (1e-3,), outlier=5e3)),
+        Case((5, 2, 31, 33)),
+    ]
+)
+
+
+@topic.claim(
+    ACCURACY,
+    CASES,
+    dtypes=HALF,
+    fault="Half precision loses more than the final rounding",
+    fix=WIDEN,
+)
+def half_precision_forward(trial: Trial, case: Case) -> None:
+    """In half types the output and statistics are the float32 result, rounded once."""
+    trial.twin(case).call().expect_all()
+
+
+@topic.claim(
+    ACCURACY,
+    CASES,
+    dtypes=HALF,
+    needs=[GRADIENTS],
+    fault="Half-precision gradients lose more than the final rounding",
+    fix=WIDEN + " Save the mean and the inverse std in float32.",
+)
+def half_precision_backward(trial: Trial, case: Case) -> None:
+    """In half types the gradients are the float32 result, rounded once."""
+    if not trial.differentiable(case.training):
+        return trial.skip("its eval mode has no gradients")
+    return trial.twin(case).call(grad=True).expect_gradients()
+
+
+@topic.claim(
+    ACCURACY,
+    [
+        Case((3, 4, 5, 7), Data("big-squares", (100.0, -150.0), (150.0, 170.0))),
+        Case((4, 2, 30, 30), Data("big-sums", (60.0, -45.0), (8.0,))),
+        Case((3, 4, 2, 5), Data("small-squares", (1e-4, 0.0), (1.5e-4, 3e-4)), eps=1e-7),
+        *both_modes(
+            [Case((3, 4, 2, 5), Data("big-variance", (3e3,), (8e3, 4e3)), dtypes=HALF[:2] + BFLOAT16)]
+        ),
+        Case((24, 1, 56, 56), Data("long", (1.3,), (1.0,)), dtypes=HALF),
+        *(
+            Case((24, 2, 56, 56), Data("long", (0.0,), (1.0,), kind="aligned"), dy_layout=a, dtypes=FLOAT16[1:])
+            for a in ("contiguous", "channels_last")
+        ),
+    ],
+    dtypes=HALF,
+    lenient=True,
+    fault="Sums or squares leave the half type's range",
+    effect="Ordinary activations give Inf, NaN or zeros in half precision.",
+    fix=WIDEN,
+)
+def half_range(trial: Trial, case: Case) -> None:
+    """Sums, squares and counts beyond float16's range are no problem while the results fit."""
+    if case.dy_layout != "contiguous" and not trial.has(TORCH):
+        return trial.skip("it takes no strided tensors")
+    return trial.twin(case).call(grad=True).expect_all()
+
+
+@topic.claim(
+    ACCURACY,
+    both_modes([*each_rank(), Case((3, 4, 2, 3), off=("affine", "track_running_stats"))]),
+    needs=[TORCH],
+    fault="A result has another dtype",
+    effect="The next layer raises, or the model silently runs in another precision.",
+    fix="Cast the output to the input's dtype, and update the statistics in place.",
+)
+def dtypes_are_kept(trial: Trial, case: Case) -> None:
+    """The output has the input's dtype, and a call leaves the state's dtype as it was."""
+    twin = trial.twin(case)
+    before = {role: twin.torch.find(role).dtype for role in twin.layer.roles}
+    run = twin.call().run
+    pairs = {role: (twin.torch.find(role).dtype, dtype) for role, dtype in before.items()}
+    for name, (got, wanted) in {"output": (run.y.dtype, run.x.dtype), **pairs}.items():
+        message = f"{name} is {got}, expected {wanted}"
+        trial.require(got == wanted, f"{name} dtype", message, expected=str(wanted), actual=str(got))
+
+
+@topic.claim(
+    ACCURACY,
+    variants(both_modes([Case((3, 4, 2, 5)), Case((7, 4))]), "bfloat16", "float16"),
+    dtypes=("float32", *HALF[:2]),
+    needs=[TORCH],
+    fault="Autocast changes the result",
+    effect="Mixed-precision training computes the statistics in half precision.",
+    fix="Compute the statistics with operations that autocast leaves alone, or disable it inside.",
+)
+def autocast_changes_nothing(trial: Trial, case: Case) -> None:
+    """Under torch.autocast the layer gives the dtype and values that it gives without."""
+    if trial.precision.is_half and case.variant != trial.precision.data.name:
+        return trial.skip("autocast does not give this type")
+    twin = trial.twin(case)
+    usual = trial.twin(case).call()
+    call = twin.call(autocast=getattr(torch, case.variant))
+    got, wanted = call.run.y.dtype, usual.run.y.dtype
+    trial.require(got == wanted, "output dtype", f"the output is {got}, and {wanted} without")
+    # Against its own usual result, so that poor half arithmetic does not fail here as well.
+    expected = Expected(usual.output, 2 * call.step.output.bound)
+    trial.expect(call.run.output, expected)
+    for role, path in twin.layer.roles.items():
+        bound = 2 * twin.state.expected(role, twin.arithmetic).bound
+        values = usual.twin.layer.tensor(path)
+        assert values is not None
+        trial.expect(Reading(role, twin.layer.tensor(path)), Expected(values, bound))
+    return None

@@ -1,0 +1,88 @@
+"""Long seeded sequences of everything that happens to a layer, against the oracle's state."""
+
+import copy
+from dataclasses import replace
+
+import numpy as np
+
+from verification.cases import Case
+from verification.claims import running, state
+from verification.claims.claim import FIELD, MATHS, Topic
+from verification.claims.trial import Trial
+from verification.claims.twin import Twin
+from verification.conventions import PARAMETERS
+from verification.subjects.features import EVAL, TORCH
+
+topic = Topic(
+    "history",
+    FIELD,
+    "The layer is right when new, and wrong after some sequence of steps, loads or copies.",
+)
+EVENTS = 60
+
+
+class History:
+    """Each public method is something that can happen next."""
+
+    def __init__(self, trial: Trial, twin: Twin, rng: np.random.Generator) -> None:
+        self.trial, self.twin, self.rng = trial, twin, rng
+        self.checkpoint: tuple[object, Twin] | None = None
+        self.events = [self.train] * 4 + [self.predict] * 3 * trial.has(EVAL) + [self.optimise]
+        # What is broken by itself has its own claim; here it would only hide the rest.
+        for claim, events in (
+            (state.state_is_saved_and_loaded, [self.save, self.load]),
+            (state.copies_are_independent, [self.duplicate]),
+            (running.changed_settings_take_effect, [self.change_setting]),
+        ):
+            self.events += events if trial.holds(claim) else []
+
+    def _call(self, training: bool) -> None:
+        case = running.uneven(self.twin.case, self.rng.choice([0, 2, 3]))
+        grad = self.trial.has(TORCH) and self.rng.random() < 0.4
+        if grad:
+            self.twin.torch.clear_gradients()
+        self.twin.call(training, int(self.rng.integers(4)), case=case, grad=grad).expect_all()
+
+    def train(self) -> None:
+        self._call(True)
+
+    def predict(self) -> None:
+        self._call(False)
+
+    def optimise(self) -> None:
+        values = self.trial.batch(self.twin.case, int(self.rng.integers(4))).state
+        self.twin.write({role: values[role] for role in PARAMETERS})
+
+    def save(self) -> None:
+        self.checkpoint = self.twin.layer.save(), copy.copy(self.twin)
+
+    def load(self) -> None:
+        if self.checkpoint:
+            self.twin.layer.restore(self.checkpoint[0])
+            self.twin.state = self.checkpoint[1].state
+
+    def duplicate(self) -> None:
+        self.twin = self.twin.of(self.twin.torch.copied("deepcopy", copy.deepcopy))
+
+    def change_setting(self) -> None:
+        name, value = str(self.rng.choice(["eps", "momentum"])), int(self.rng.integers(1, 16)) / 32
+        if hasattr(self.twin.torch.module, name):
+            self.twin.torch.set_attribute(name, self.trial.driver.argument(name, value))
+            self.twin.formula = replace(self.twin.formula, **{name: value})  # type: ignore[arg-type]
+
+
+@topic.claim(
+    MATHS,
+    [Case((3, 4, 2, 3), variant=f"history {number}") for number in range(4)],
+    dtypes=("float32", "float64", "bfloat16_mixed"),
+    thin=4,
+    fault="The state goes wrong after some history",
+    fix="Look for anything that the layer remembers besides its four vectors and its counter.",
+)
+def any_history_ends_in_the_right_state(trial: Trial, case: Case) -> None:
+    """Through any mix of steps, evals, loads, copies and changed settings, it follows the model."""
+    rng = np.random.default_rng([trial.seed, int(case.variant[-1])])
+    history = History(trial, trial.twin(case), rng)
+    for _ in range(EVENTS):
+        history.events[rng.integers(len(history.events))]()
+    history.train()

@@ -1,0 +1,120 @@
+"""Constructor options that switch a part of the layer off."""
+
+from itertools import combinations
+
+import torch
+
+from verification.cases import Case, both_modes, each_rank
+from verification.claims.claim import CONVENTION, MATHS, ONE, TORCH_DOCS, Topic
+from verification.claims.trial import Trial
+from verification.conventions import PARAMETERS
+from verification.subjects import paths
+from verification.subjects.driver import SWITCHED_OFF
+from verification.subjects.features import DROP_IN, MODULE, option
+
+topic = Topic(
+    "options",
+    TORCH_DOCS,
+    "A model that uses the option gets a different layer from the one it asked for.",
+    explains=("options", "checkpoints_are_exchanged_with_torch", "second_order_gradients"),
+)
+SETS = [off for count in (1, 2, 3) for off in combinations(SWITCHED_OFF, count)]
+
+
+def cases(*off: str) -> list[Case]:
+    return both_modes([*each_rank(off=off), Case((4, 3, 1, 2), eps=0.7, momentum=0.37, off=off)])
+
+
+def expect_all(trial: Trial, case: Case) -> None:
+    """Twice, since a wrong branch may only show once the layer has seen a batch."""
+    twin = trial.twin(case)
+    twin.call(True, draw=1)
+    twin.call(grad=True).expect_all()
+
+
+@topic.claim(
+    MATHS,
+    cases("affine"),
+    thin=3,
+    needs=[option("affine")],
+    fault="affine=False goes wrong",
+    fix="Without scale and shift, return the normalised value and track statistics as before.",
+)
+def works_without_affine(trial: Trial, case: Case) -> None:
+    """With affine=False the output is the normalised value, and all else stays."""
+    expect_all(trial, case)
+
+
+@topic.claim(
+    MATHS,
+    cases("bias"),
+    thin=3,
+    needs=[option("bias")],
+    fault="bias=False goes wrong",
+    fix="Apply the weight and the bias independently of each other.",
+)
+def works_without_bias(trial: Trial, case: Case) -> None:
+    """With bias=False the scale still applies."""
+    expect_all(trial, case)
+
+
+@topic.claim(
+    MATHS,
+    cases("track_running_stats"),
+    thin=3,
+    needs=[option("track_running_stats")],
+    statements=(13, 14),
+    fault="track_running_stats=False goes wrong",
+    fix="Without running statistics, use the batch's own in eval too, in forward and backward.",
+)
+def untracked_layer_uses_batch_statistics(trial: Trial, case: Case) -> None:
+    """With track_running_stats=False, eval uses the batch's statistics, as training does."""
+    expect_all(trial, case)
+
+
+@topic.claim(
+    MATHS,
+    both_modes([Case((3, 4, 2, 3), off=off) for off in SETS if len(off) > 1]),
+    thin=3,
+    fault="A combination of options goes wrong",
+    fix="Let each option decide its own part only.",
+)
+def options_combine(trial: Trial, case: Case) -> None:
+    """Options that are switched off together each have their own effect."""
+    expect_all(trial, case)
+
+
+@topic.claim(
+    MATHS,
+    [Case((3, 4, 2, 3), off=off) for off in SETS if "track_running_stats" not in off],
+    dtypes=ONE,
+    needs=[MODULE],
+    fault="A parameter that is switched off is still learnt",
+    fix="Register the parameter as None when its option is off.",
+)
+def switched_off_parameters_are_not_learnt(trial: Trial, case: Case) -> None:
+    """With affine=False or bias=False, no optimiser can move the parameter."""
+    module = trial.twin(case).torch.module
+    for role in PARAMETERS if "affine" in case.off else ("bias",):
+        tensor = paths.get(module, trial.driver.roles[role]) if role in trial.driver.roles else None
+        learnt = isinstance(tensor, torch.Tensor) and tensor.requires_grad
+        trial.require(not learnt, role, f"the {role} is still a trainable parameter")
+
+
+@topic.claim(
+    CONVENTION,
+    [Case((3, 4, 2, 3), off=("track_running_stats",))],
+    dtypes=ONE,
+    needs=[DROP_IN],
+    statements=(12,),
+    fault="An untracked layer has running statistics",
+    fix="Register running_mean, running_var and num_batches_tracked as None.",
+)
+def untracked_layer_has_no_statistics(trial: Trial, case: Case) -> None:
+    """With track_running_stats=False the running statistics are None, before and after a batch."""
+    twin = trial.twin(case)
+    for when in ("before", "after"):
+        for name in SWITCHED_OFF["track_running_stats"]:
+            absent = getattr(twin.torch.module, name, None) is None
+            trial.require(absent, f"{name} {when}", f"{name} exists {when} a batch")
+        twin.call()

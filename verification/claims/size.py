@@ -1,0 +1,81 @@
+"""Sizes around tile boundaries. The data sums exactly, so the bounds stay tight at any length."""
+
+from verification.cases import Case, both_modes
+from verification.cases.case import summable
+from verification.claims.claim import FIELD, MATHS, Topic
+from verification.claims.trial import Trial
+
+topic = Topic(
+    "size",
+    FIELD,
+    "Results are right in a small test, and wrong at some batch, channel or image sizes.",
+    explains=("size", "accuracy", "half"),
+)
+EDGES = [2**power + step for power in range(3, 12) for step in (-1, 0, 1)]
+FIX = "Handle the last, partial tile like the others, and weight each tile by its count."
+
+
+def ladder(*templates: tuple[int, ...]) -> list[Case]:
+    """Each edge in the place of a template's 0; the templates take turns."""
+    shapes = (
+        tuple(size or edge for size in templates[number // 3 % len(templates)])
+        for number, edge in enumerate(EDGES)
+    )
+    return [summable(shape) for shape in shapes]
+
+
+@topic.claim(
+    MATHS,
+    both_modes([summable((3, 2)), *ladder((0, 3), (0, 2, 1, 2)), *ladder((0, 2, 1, 1))[-9:]]),
+    thin=11,
+    fault="Some batch sizes go wrong",
+    fix=FIX,
+)
+def any_batch_size(trial: Trial, case: Case) -> None:
+    """Output, statistics and gradients are right for batch sizes around each power of two."""
+    trial.twin(case).call(grad=True).expect_all()
+
+
+@topic.claim(
+    MATHS,
+    both_modes([*ladder((3, 0, 2, 1), (5, 0), (2, 0, 3)), summable((3, 4099, 1, 2))]),
+    thin=11,
+    fault="Some channel counts go wrong",
+    fix=FIX,
+)
+def any_channel_count(trial: Trial, case: Case) -> None:
+    """Output, statistics and gradients are right for channel counts around each power of two."""
+    trial.twin(case).call(grad=True).expect_all()
+
+
+@topic.claim(
+    MATHS,
+    both_modes(
+        [
+            *ladder((2, 3, 1, 0), (2, 2, 3, 0)),
+            *ladder((2, 2, 0, 3), (2, 3, 0, 1)),
+            *ladder((2, 3, 0), (2, 2, 0, 1, 3), (1, 2, 2, 1, 0))[::2],
+            *map(summable, ((2, 3, 7, 7), (8, 16, 8, 8), (2, 3, 28, 28), (32, 64, 2, 2), (2, 2, 64, 64))),
+        ]
+    ),
+    thin=11,
+    fault="Some image sizes go wrong",
+    fix=FIX,
+)
+def any_image_size(trial: Trial, case: Case) -> None:
+    """Output, statistics and gradients are right for heights and widths around each power of two."""
+    trial.twin(case).call(grad=True).expect_all()
+
+
+@topic.claim(
+    MATHS,
+    [
+        *both_modes([summable((66_002, 2)), summable((2, 3, 257, 259)), summable((3, 2, 5003))]),
+        summable((6, 1, 593, 591)),
+    ],
+    fault="Large inputs go wrong",
+    fix="Check the path for large inputs: the merge of partial statistics, the tail, the count.",
+)
+def large_inputs(trial: Trial, case: Case) -> None:
+    """Output, statistics and gradients are right for up to two million values a channel."""
+    trial.twin(case).call(grad=True).expect_all()
