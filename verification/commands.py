@@ -1,0 +1,100 @@
+"""What each command does. torch is imported only by those that need it in this process."""
+
+import sys
+from argparse import Namespace
+from itertools import groupby
+
+from tqdm import tqdm
+
+from verification import known, results
+from verification import report as files
+from verification.errors import UsageError
+from verification.recorder import clashing_targets
+from verification.report.terminal import summary
+from verification.request import BUNDLED, Request, constructor_arguments
+from verification.results import EXIT_STATUS, Record
+from verification.runner import Runner
+
+
+def check(options: Namespace) -> int:
+    request = _request(options)
+    files.invalidate(options.out)
+    # Without a terminal the bar would fill a CI log, so there it reports seldom.
+    pace = 0.1 if sys.stderr.isatty() else 5
+    with tqdm(desc="checking", unit=" checks", leave=False, mininterval=pace, delay=pace) as bar:
+
+        def show(done: int, total: int) -> None:
+            bar.total = total
+            bar.update(done - bar.n)
+
+        runner = Runner(request, options.jobs, options.time_limit, show)
+        unfinished = runner.run()
+    found = runner.recorder.results(unfinished)
+    accepted = _accept(found, options) if options.accept and not found["unfinished"] else []
+    page = files.write_checks(found, options.out)
+    if runner.recorder.usage_error:
+        raise UsageError(runner.recorder.usage_error)
+    print("\n".join([*summary(found, page, brief=not options.targets), *accepted]))
+    return EXIT_STATUS[found["verdict"]]
+
+
+def _request(options: Namespace) -> Request:
+    if options.accept and not options.known:
+        raise UsageError("--accept needs --known FILE, the file to write")
+    if options.known and not options.known.exists() and not options.accept:
+        raise UsageError(f"there is no file {options.known}; --accept would create it")
+    if clash := clashing_targets(options.targets):
+        raise UsageError(f"two subjects are named {clash}")
+    constructor_arguments(options.arg)
+    return Request(
+        options.targets or list(BUNDLED),
+        *(options.device, options.dtype, options.level, options.claim, options.case, options.arg),
+        convention=options.convention,
+        known=str(options.known) if options.known and options.known.exists() else None,
+        strict=options.strict,
+        threads=options.threads,
+        seed=options.seed,
+    )
+
+
+def _accept(found: Record, options: Namespace) -> list[str]:
+    titles = {
+        (subject["name"], claim): finding["title"]
+        for subject in found["subjects"]
+        for finding in subject["findings"][::-1]
+        for claim in (finding["claim"], *finding["also_fails"])
+    }
+    violated = [check for check in found["checks"] if check["status"] == "violated"]
+    known.accept(options.known, violated, titles)
+    results.concluded(found)
+    return [f"accepted: {len(violated)} violated checks are now listed in {options.known}"]
+
+
+def claims(options: Namespace) -> int:
+    from verification.claims import CATALOGUE
+    from verification.report.page import claim_reference
+
+    catalogue = [claim.describe() for claim in CATALOGUE.values()]
+    if options.markdown:
+        print(claim_reference(catalogue))
+        return 0
+    for topic, group in groupby(catalogue, lambda claim: claim["topic"]):
+        print(topic)
+        for claim in group:
+            print(f"  {claim['name']} ({claim['level']})\n      {claim['statement']}")
+    return 0
+
+
+def report(options: Namespace) -> int:
+    runs = [results.load(run) for run in options.runs]
+    merged = results.merge(runs)
+    print("\n".join(summary(merged, files.write(merged, options.out), brief=True)))
+    return EXIT_STATUS[merged["verdict"]]
+
+
+def experiment(options: Namespace) -> int:
+    raise NotImplementedError
+
+
+def bench(options: Namespace) -> int:
+    raise NotImplementedError

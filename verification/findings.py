@@ -1,0 +1,57 @@
+"""Gather a subject's failed checks into findings: each root cause once, worst first."""
+
+from typing import Any
+
+from verification.precision import ALL, HALF
+
+Record = dict[str, Any]
+FAILED = ("violated", "inherited", "known")
+LEVELS = ("maths", "accuracy", "convention")
+
+
+def findings_of(checks: list[Record], catalogue: list[Record]) -> list[Record]:
+    claims = {claim["name"]: claim for claim in catalogue}
+    position = {name: index for index, name in enumerate(claims)}
+    failed = [check for check in checks if check["status"] in FAILED]
+    # The catalogue runs from cause to effect, so a cause is met before what it explains.
+    failed.sort(key=lambda c: (position[c["claim"]], ALL.index(c["dtype"]), c["smallest"]["size"]))
+    groups: list[list[Record]] = []
+    for check in failed:
+        group = next((group for group in groups if _explains(group, check, claims)), None)
+        if group is None:
+            groups.append([check])
+        else:
+            group.append(check)
+    findings = [_finding(group, claims[group[0]["claim"]]) for group in groups]
+    return sorted(findings, key=lambda f: (FAILED.index(f["status"]), LEVELS.index(f["level"])))
+
+
+def _explains(group: list[Record], check: Record, claims: dict[str, Record]) -> bool:
+    root, claim = group[0], claims[check["claim"]]
+    if (root["status"], root["reason"]) != (check["status"], check["reason"]):
+        return False  # a known deviation must not swallow a new one
+    if any(member["claim"] == check["claim"] for member in group):
+        return True
+    if root["dtype"] in HALF and check["dtype"] not in HALF:
+        return False
+    labels = {claim["name"], claim["topic"], check["smallest"]["aspect"]}
+    if claim["level"] == "convention" and not check["smallest"]["aspect"]:
+        labels.remove(claim["topic"])  # a choice that was measured has its own cause
+    return any(labels.intersection(claims[member["claim"]]["explains"]) for member in group[:1] or group)
+
+
+def _finding(group: list[Record], claim: Record) -> Record:
+    root = group[0]
+    own = [check for check in group if check["claim"] == root["claim"]]
+    scripts = (check["smallest"]["script"] for check in group)
+    return {
+        "claim": claim["name"],
+        "title": claim["fault"],
+        **{key: claim[key] for key in ("kind", "level", "effect", "fix")},
+        **{key: root[key] for key in ("status", "reason", "rerun")},
+        **{key: root["smallest"][key] for key in ("case", "message")},
+        "devices": list(dict.fromkeys(check["device"] for check in own)),
+        "dtypes": list(dict.fromkeys(check["dtype"] for check in own)),
+        "also_fails": list(dict.fromkeys(check["claim"] for check in group if check not in own)),
+        "script": next(filter(None, scripts), None),
+    }

@@ -1,0 +1,106 @@
+"""Run the suite in a child process, and go on in a new one when a layer kills or hangs it."""
+
+import multiprocessing
+import os
+import signal
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from verification.isolation import PACKAGE, run_pytest
+from verification.recorder import Recorder
+from verification.request import ENVIRONMENT_VARIABLE, Request
+
+# Children are forked from a server that has imported torch and run nothing, so a restart is cheap.
+PROCESSES = multiprocessing.get_context("forkserver")
+PROCESSES.set_forkserver_preload(["verification.checks", "verification.plugin"])
+
+
+class Runner:
+    def __init__(self, request: Request, jobs: int, time_limit: float, show: Callable[[int, int], None]) -> None:
+        self.request, self.jobs, self.time_limit, self.show = request, jobs, time_limit, show
+        self.recorder = Recorder()
+        self.has_hung: set[str] = set()
+
+    def run(self) -> str | None:
+        """Fill the recorder. Returns why the run did not finish, if it did not."""
+        os.environ["PYTHONSAFEPATH"] = "1"  # a numpy.py in the user's folder must not shadow NumPy
+        with tempfile.TemporaryDirectory() as folder:
+            log = Path(folder, "log")
+            try:
+                # After a crash among workers the rest runs serially, where the culprit is plain.
+                again = self.attempt(Path(folder), self.jobs) or self.jobs > 1
+                while again and not self.recorder.usage_error:
+                    again = self.attempt(Path(folder), 1)
+            except KeyboardInterrupt:
+                return "the run was interrupted"
+            if not self.recorder.plan:
+                return f"pytest did not start:\n{log.read_text(errors='replace')[-2000:]}"
+        return None
+
+    def limit_for(self, item: str) -> float:
+        """A subject that has hung once gets less patience, or its run could take hours."""
+        hung = item.partition("/")[0] in self.has_hung
+        return min(self.time_limit, max(self.time_limit / 10, 3)) if hung else self.time_limit
+
+    def attempt(self, folder: Path, jobs: int) -> bool:
+        """One pytest process. Returns whether it lost an item, so that another must follow."""
+        replace(self.request, settled=sorted(self.recorder.settled)).save(folder / "request")
+        events, sender = PROCESSES.Pipe(duplex=False)
+        child = PROCESSES.Process(target=_child, args=(sender, folder, jobs))
+        child.start()
+        sender.close()
+        running, hung = "", False
+        try:
+            while not self.recorder.usage_error:
+                if hung := not events.poll(self.limit_for(running) if running or jobs > 1 and self.recorder.plan else None):
+                    break
+                item, kind, data = events.recv()
+                if kind == "end":
+                    break
+                self.recorder.add(item, kind, data)
+                running = "" if kind == "done" else item
+                if kind == "done":
+                    self.show(*self.recorder.progress())
+                    if item in self.recorder.lost:
+                        return True
+        except EOFError:
+            child.join(5)
+        finally:
+            status = child.exitcode
+            with suppress(ProcessLookupError):
+                os.killpg(child.pid, signal.SIGKILL)  # type: ignore[arg-type]
+            child.kill()
+            child.join()
+        if not running or jobs > 1:
+            return False
+        self.lose(running, hung, status)
+        return True
+
+    def lose(self, item: str, hung: bool, status: int | None) -> None:
+        if hung:
+            self.recorder.lose(item, f"it hung: no result within {self.limit_for(item):g} s (--time-limit)")
+            self.recorder.skip_same_claim(item, "the same claim hung in another dtype or device")
+            self.has_hung.add(item.partition("/")[0])
+        elif status is not None and status < 0:
+            self.recorder.lose(item, f"the process died of {signal.Signals(-status).name}")
+        else:
+            self.recorder.lose(item, "it ended the process")
+
+
+def _child(sender: Connection, folder: Path, jobs: int) -> None:
+    from verification.plugin import Relay
+
+    os.setsid()  # so that it can be killed together with its workers
+    with open(folder / "log", "w") as log:  # layers print, and that is not the report
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+    os.environ[ENVIRONMENT_VARIABLE] = str(folder / "request")
+    arguments = [str(PACKAGE / "suite.py"), "-qq", "--tb=short"]
+    if jobs > 1:
+        arguments += ["-p", "xdist.plugin", f"--numprocesses={jobs}", "--max-worker-restart=0"]
+    run_pytest(arguments, [Relay(lambda *event: sender.send(event))])
+    sender.send(("", "end", None))
