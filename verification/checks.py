@@ -61,7 +61,10 @@ class Check:
         except Exception:
             return record | {"status": "error", "reason": traceback.format_exc(limit=-4)}
         except BaseException as error:
-            return record | {"status": "crashed", "reason": f"it tried to end the process: {error!r}"}
+            return record | {
+                "status": "crashed",
+                "reason": f"it tried to end the process: {error!r}",
+            }
 
     def _outcome(self, record: dict[str, Any]) -> dict[str, Any]:
         request, kind = self.target.request, self.device.partition("-")[0]
@@ -83,7 +86,9 @@ class Check:
         patterns = request.cases or ["*"]
         trial.run(cases := [c for c in cases if any(fnmatchcase(c.name, p) for p in patterns)])
         if not trial.comparisons:
-            return _not_applicable(trial.skipped[0] if trial.skipped else "it takes none of the cases")
+            return _not_applicable(
+                trial.skipped[0] if trial.skipped else "it takes none of the cases"
+            )
         record["dtype"] = precision.name
         return {"cases": len(cases) - len(trial.skipped), **judge(trial, self.target, record)}
 
@@ -138,7 +143,9 @@ def checks_for(targets: list[Target], request: Request) -> list[Check]:
     checks = [
         Check(target, claim, device, dtype)
         for claim in selected_claims(request)
-        for dtype in ([name for name in dtypes if name in claim.dtypes] if claim.dtypes else dtypes[:1])
+        for dtype in (
+            [name for name in dtypes if name in claim.dtypes] if claim.dtypes else dtypes[:1]
+        )
         for device in devices
         for target in targets
     ]
@@ -162,7 +169,9 @@ def parametrize_with_claims(
         raise UsageError(f"convention must be one of {', '.join(CONVENTIONS)}")
     if not subjects:
         raise UsageError("parametrize_with_claims needs a subject")
-    request = Request([], convention=convention, known=known and str(known), strict=strict, seed=seed)  # type: ignore[arg-type]
+    request = Request(
+        [], convention=convention, known=known and str(known), strict=strict, seed=seed
+    )  # type: ignore[arg-type]
     targets = [_target(subject, request) for subject in subjects]
     for target in targets:
         _ = target.known  # a bad file stops collection, instead of failing every test

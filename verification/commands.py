@@ -13,12 +13,14 @@ from verification.recorder import clashing_targets
 from verification.report.terminal import summary
 from verification.request import BUNDLED, Request, constructor_arguments
 from verification.results import EXIT_STATUS, Record
-from verification.runner import Runner
+from verification.runner import Runner, start_server
 
 
 def check(options: Namespace) -> int:
     request = _request(options)
+    start_server()
     files.invalidate(options.out)
+    files.prepare()  # on another core, while the server imports torch
     # Without a terminal the bar would fill a CI log, so there it reports seldom.
     pace = 0.1 if sys.stderr.isatty() else 5
     with tqdm(desc="checking", unit=" checks", leave=False, mininterval=pace, delay=pace) as bar:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from verification.aspects import DOWNSTREAM
 from verification.precision import ALL, HALF
 
 Record = dict[str, Any]
@@ -34,10 +35,20 @@ def _explains(group: list[Record], check: Record, claims: dict[str, Record]) -> 
         return True
     if root["dtype"] in HALF and check["dtype"] not in HALF:
         return False
-    labels = {claim["name"], claim["topic"], check["smallest"]["aspect"]}
-    if claim["level"] == "convention" and not check["smallest"]["aspect"]:
-        labels.remove(claim["topic"])  # a choice that was measured has its own cause
-    return any(labels.intersection(claims[member["claim"]]["explains"]) for member in group[:1] or group)
+    cause, aspect = claims[root["claim"]], check["smallest"]["aspect"]
+    # A convention that was measured, and so has no aspect, is a choice of its own.
+    topic = claim["topic"] if aspect or claim["level"] != "convention" else None
+    if {claim["name"], topic, aspect} & set(cause["explains"]):
+        return True
+    # A fault seen only on strided input, say, cannot explain a failure on contiguous input.
+    reaches = aspect in DOWNSTREAM.get(root["smallest"]["aspect"], ())
+    same_circumstances = set(root["traits"]) <= set(check["traits"])
+    return cause["spreads"] and reaches and same_circumstances and not _is_rounding(cause, claim)
+
+
+def _is_rounding(cause: Record, claim: Record) -> bool:
+    """Poor accuracy stays within the bounds of the other levels, so it explains nothing there."""
+    return bool(cause["level"] == "accuracy" and claim["level"] != "accuracy")
 
 
 def _finding(group: list[Record], claim: Record) -> Record:

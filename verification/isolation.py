@@ -1,18 +1,28 @@
 """Start pytest so that nothing of the user's configuration reaches it."""
 
 import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 PACKAGE = Path(__file__).parent
+
+
+@contextmanager
+def environment(variables: Mapping[str, str]) -> Iterator[None]:
+    before = dict(os.environ)
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)
 
 
 def run_pytest(arguments: list[str], plugins: list[Any]) -> int:
     import pytest
 
-    with patch.dict(os.environ):
-        for name in ("PYTEST_ADDOPTS", "PYTEST_PLUGINS"):
-            os.environ.pop(name, None)
+    with environment({"PYTEST_ADDOPTS": "", "PYTEST_PLUGINS": ""}):
         configuration = ["-c", str(PACKAGE / "pytest.ini"), "--rootdir", str(PACKAGE)]
         return int(pytest.main([*configuration, *arguments], plugins))

@@ -33,13 +33,16 @@ def judge(trial: Trial, target: Target, record: dict[str, Any]) -> dict[str, Any
     verdicts |= _inherited(trial, record, [f for f in failures if f.id not in verdicts])
     statuses = {f.id: verdicts.get(f.id, ("violated", "")) for f in failures}
     # The worst status decides. Within it, failures stand in order of size.
-    smallest = min(failures, key=lambda f: ("violated", "inherited", "known").index(statuses[f.id][0]))
+    smallest = min(
+        failures, key=lambda f: ("violated", "inherited", "known").index(statuses[f.id][0])
+    )
     status, reason = statuses[smallest.id]
     case = None if trial.claim.cases is PLAIN else smallest.case.name
     return outcome | {
         "status": status,
         "reason": reason,
         "failures": [{"case": f.id, "kind": f.kind, "status": statuses[f.id][0]} for f in failures],
+        "traits": sorted(set.intersection(*(f.case.traits for f in failures))),
         "smallest": {
             "case": smallest.case.name,
             "size": smallest.case.size,
@@ -81,7 +84,10 @@ def _inherited(
     listed = [(f, entry) for f in failures if (entry := _covering(entries, f))]
     if not listed or not trial.has(features.TORCH):
         return {}
-    stock, formula = Trial(trial.claim, trial.profile, trial.precision, trial.device, trial.seed), trial.profile.formula
+    stock, formula = (
+        Trial(trial.claim, trial.profile, trial.precision, trial.device, trial.seed),
+        trial.profile.formula,
+    )
     driver = _stock_driver()
     stock.driver = replace(
         driver,

@@ -69,7 +69,9 @@ def load(path: Path, claims: Collection[str]) -> list[Entry]:
     try:
         document = _lowered(tomllib.loads(read_text(path)), ("format", "deviation"))
         if document.get("format", FORMAT) != FORMAT:
-            raise ValueError(f"it has format {document['format']!r}, and this bnverify reads {FORMAT}")
+            raise ValueError(
+                f"it has format {document['format']!r}, and this bnverify reads {FORMAT}"
+            )
         tables = document.get("deviation", [])
         if not isinstance(tables, list):
             raise ValueError("write each entry under [[deviation]], with double brackets")
@@ -88,7 +90,9 @@ def _entry(table: dict[str, Any], claims: Collection[str]) -> Entry:
     for key in KEYS[:3]:
         if not isinstance(table.get(key), str) or not table[key].strip():
             raise ValueError(f"it needs a {key}, as text")
-    devices = [_choice("device", name, DEVICES) for name in _texts("device", table.get("device", DEVICES))]
+    devices = [
+        _choice("device", name, DEVICES) for name in _texts("device", table.get("device", DEVICES))
+    ]
     cases = _lowered(table["cases"], KINDS) if "cases" in table else None
     return Entry(
         table["subject"].strip(),
@@ -134,7 +138,9 @@ def accept(path: Path, checks: list[dict[str, Any]], titles: Mapping[tuple[str, 
     listed = [_lowered(dict(table), KEYS) for table in tables]
     dtypes = defaultdict(list)
     for check in checks:
-        cases = tuple((f["kind"], f["case"]) for f in check["failures"] if f["status"] == "violated")
+        cases = tuple(
+            (f["kind"], f["case"]) for f in check["failures"] if f["status"] == "violated"
+        )
         subject, claim = check["subject"], check["claim"]
         reasons = (
             str(table["reason"])

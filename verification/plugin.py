@@ -22,9 +22,14 @@ class Relay:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         match = SUITE_ITEM.search(report.nodeid)
-        if not match or report.when not in ("setup", "call"):  # xdist's word of a crash is neither
+        # xdist's word of a crash has neither phase; an empty parametrization skips its setup.
+        if not match or not (report.when == "call" or (report.when == "setup" and report.passed)):
             return
-        events = {n.removeprefix("bnverify."): d for n, d in report.user_properties if n.startswith("bnverify.")}
+        events = {
+            n.removeprefix("bnverify."): d
+            for n, d in report.user_properties
+            if n.startswith("bnverify.")
+        }
         if report.when != "setup":
             events.pop("plan", None)
             if report.failed and not events:

@@ -31,7 +31,11 @@ class Recorder:
             self.plan, self.checks = data, data["checks"]
             self._targets = {key: check["subject"] for key, check in self.checks.items()}
             for target in data["targets"]:
-                blank = {"fingerprint": dict.fromkeys(FINGERPRINT_FIELDS), "driven": {}, "lacks": []}
+                blank = {
+                    "fingerprint": dict.fromkeys(FINGERPRINT_FIELDS),
+                    "driven": {},
+                    "lacks": [],
+                }
                 self.subjects[target] = {"name": target, "target": target, "ranks": {}, **blank}
         elif kind == "subject":
             self.subjects[data["target"]] |= data
@@ -67,7 +71,11 @@ class Recorder:
         """Leave out the subject's other checks of the claim that this item checks."""
         subject, claim = item.partition("/")[0], item.rpartition("/")[2]
         for key in self.checks:
-            if key.startswith(f"{subject}/") and key.endswith(f"/{claim}") and key not in self.settled:
+            if (
+                key.startswith(f"{subject}/")
+                and key.endswith(f"/{claim}")
+                and key not in self.settled
+            ):
                 self.lose(key, reason, "not_run")
 
     def progress(self) -> tuple[int, int]:
@@ -88,7 +96,9 @@ class Recorder:
             found |= {
                 "subjects": list(self.subjects.values()),
                 "checks": list(self.checks.values()),
-                "statements": sorted(self.statements, key=lambda s: (s["id"], order.index(s["subject"]))),
+                "statements": sorted(
+                    self.statements, key=lambda s: (s["id"], order.index(s["subject"]))
+                ),
             }
         return results_module.concluded(found)
 

@@ -22,7 +22,11 @@ class Unscriptable(Exception):
 
 
 def script(trial: Trial, failure: Failure, target: str) -> str | None:
-    if failure.reading is None or not failure.reading.source or not 0 < len(failure.lines) <= MOST_STEPS:
+    if (
+        failure.reading is None
+        or not failure.reading.source
+        or not 0 < len(failure.lines) <= MOST_STEPS
+    ):
         return None
     try:
         return _Writer(trial, failure).write(target)
@@ -39,7 +43,8 @@ class _Writer:
         failure, trial = self.failure, self.trial
         assert failure.reading is not None
         steps = [
-            line.replace("{}", self.tensor(placed)) if placed else line for line, placed in failure.lines
+            line.replace("{}", self.tensor(placed)) if placed else line
+            for line, placed in failure.lines
         ]
         settings = [f"torch.set_num_threads({torch.get_num_threads()})"]
         settings += [] if torch.backends.cudnn.enabled else ["torch.backends.cudnn.enabled = False"]
@@ -89,7 +94,10 @@ class _Writer:
             for index, generated in enumerate(generator(*arguments)):
                 source = f"{generator.__name__}{arguments}[{index}]"
                 if self.trial.driver.channel_axis != 1:
-                    generated, source = np.moveaxis(generated, 1, -1), f"np.moveaxis({source}, 1, -1)"
+                    generated, source = (
+                        np.moveaxis(generated, 1, -1),
+                        f"np.moveaxis({source}, 1, -1)",
+                    )
                 if np.array_equal(self.trial.precision.data.round(generated), values):
                     self.quote(generator)
                     return f"{source}.copy()"
@@ -97,7 +105,13 @@ class _Writer:
             raise Unscriptable
         # The shortest digits that give the same number in the tensor's dtype.
         narrow = values if placed.dtype == torch.float64 else values.astype(np.float32)
-        return np.array2string(narrow, separator=", ", threshold=sys.maxsize, max_line_width=sys.maxsize, formatter={"all": str}).replace("\n", "")
+        return np.array2string(
+            narrow,
+            separator=", ",
+            threshold=sys.maxsize,
+            max_line_width=sys.maxsize,
+            formatter={"all": str},
+        ).replace("\n", "")
 
 
 def _import(thing: Any, target: str) -> list[str]:
@@ -114,7 +128,10 @@ def _import(thing: Any, target: str) -> list[str]:
         raise Unscriptable
     file = Path(module.__file__ or "")
     if module.__name__.startswith("target_"):  # the loader's name for a file that has none
-        return [f"sys.path.insert(0, {_shown(file.parent)!r})", f"run_path({_shown(file)!r})[{name!r}]"]
+        return [
+            f"sys.path.insert(0, {_shown(file.parent)!r})",
+            f"run_path({_shown(file)!r})[{name!r}]",
+        ]
     root = file.parents[module.__name__.count(".") + (file.stem == "__init__")]
     installed = root.name.endswith("-packages") or module.__name__.startswith("verification.")
     path = [] if installed else [f"sys.path.insert(0, {_shown(root)!r})"]

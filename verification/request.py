@@ -46,7 +46,17 @@ class Request:
 
     def rerun(self, target: str, claim: str, device: str, dtype: str, case: str | None) -> str:
         """The shell command for one check, or for one of its cases."""
-        words = ["bnverify", "check", target, "--claim", claim, "--device", device, "--dtype", dtype]
+        words = [
+            "bnverify",
+            "check",
+            target,
+            "--claim",
+            claim,
+            "--device",
+            device,
+            "--dtype",
+            dtype,
+        ]
         words += ["--case", case] if case else []
         for arg in self.args:
             words += ["--arg", arg]

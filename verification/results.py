@@ -125,13 +125,17 @@ def merge(runs: list[Record]) -> Record:
     merged["claims"] = [same[0] for same in grouped("claims", "name")]
     for same in grouped("statements", "id", "subject", "experiment"):
         merged["statements"].append(max(same, key=lambda s: s["outcome"] != "not_measured"))
-    environments = [e for run in runs for e in (run["environment"], *run["other_environments"]) if e]
+    environments = [
+        e for run in runs for e in (run["environment"], *run["other_environments"]) if e
+    ]
     merged["environment"], *merged["other_environments"] = _distinct(environments) or [{}]
     for key in MEASUREMENTS:
         merged[key] = _distinct([record for run in runs for record in run[key]])
     # What a run with a plan left undone shows in its checks; without a plan only its reason does.
     gaps = any(map(is_missing, merged["checks"]))
-    reasons = [run["unfinished"] for run in runs if run["unfinished"] and (gaps or not run["checks"])]
+    reasons = [
+        run["unfinished"] for run in runs if run["unfinished"] and (gaps or not run["checks"])
+    ]
     merged["unfinished"] = reasons[0] if reasons else None
     return concluded(merged)
 

@@ -1,5 +1,6 @@
 """Run the suite in a child process, and go on in a new one when a layer kills or hangs it."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -7,27 +8,40 @@ import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from multiprocessing import forkserver
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from verification.isolation import PACKAGE, run_pytest
+from verification.isolation import PACKAGE, environment, run_pytest
 from verification.recorder import Recorder
 from verification.request import ENVIRONMENT_VARIABLE, Request
 
-# Children are forked from a server that has imported torch and run nothing, so a restart is cheap.
 PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(["verification.checks", "verification.plugin"])
+SERVER_ENVIRONMENT = {
+    "PYTHONSAFEPATH": "1",  # a numpy.py in the user's folder must not shadow NumPy
+    # Have glibc reuse large blocks: faulting fresh pages in doubles the cost of the large cases.
+    "MALLOC_MMAP_THRESHOLD_": str(2**25),
+    "MALLOC_TRIM_THRESHOLD_": str(2**29),
+}
+
+
+def start_server() -> None:
+    """Children are forked from a server that has only imported torch, so a restart is cheap."""
+    PROCESSES.set_forkserver_preload(["verification.checks", "verification.plugin"])
+    with environment(SERVER_ENVIRONMENT):
+        forkserver.ensure_running()
 
 
 class Runner:
-    def __init__(self, request: Request, jobs: int, time_limit: float, show: Callable[[int, int], None]) -> None:
+    def __init__(
+        self, request: Request, jobs: int, time_limit: float, show: Callable[[int, int], None]
+    ) -> None:
         self.request, self.jobs, self.time_limit, self.show = request, jobs, time_limit, show
         self.recorder = Recorder()
         self.has_hung: set[str] = set()
 
     def run(self) -> str | None:
         """Fill the recorder. Returns why the run did not finish, if it did not."""
-        os.environ["PYTHONSAFEPATH"] = "1"  # a numpy.py in the user's folder must not shadow NumPy
         with tempfile.TemporaryDirectory() as folder:
             log = Path(folder, "log")
             try:
@@ -56,7 +70,8 @@ class Runner:
         running, hung = "", False
         try:
             while not self.recorder.usage_error:
-                if hung := not events.poll(self.limit_for(running) if running or jobs > 1 and self.recorder.plan else None):
+                underway = running or (jobs > 1 and self.recorder.plan)
+                if hung := not events.poll(self.limit_for(running) if underway else None):
                     break
                 item, kind, data = events.recv()
                 if kind == "end":
@@ -82,7 +97,9 @@ class Runner:
 
     def lose(self, item: str, hung: bool, status: int | None) -> None:
         if hung:
-            self.recorder.lose(item, f"it hung: no result within {self.limit_for(item):g} s (--time-limit)")
+            self.recorder.lose(
+                item, f"it hung: no result within {self.limit_for(item):g} s (--time-limit)"
+            )
             self.recorder.skip_same_claim(item, "the same claim hung in another dtype or device")
             self.has_hung.add(item.partition("/")[0])
         elif status is not None and status < 0:
@@ -94,6 +111,7 @@ class Runner:
 def _child(sender: Connection, folder: Path, jobs: int) -> None:
     from verification.plugin import Relay
 
+    gc.freeze()  # or each collection walks all of torch
     os.setsid()  # so that it can be killed together with its workers
     with open(folder / "log", "w") as log:  # layers print, and that is not the report
         os.dup2(log.fileno(), 1)

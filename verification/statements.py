@@ -19,7 +19,12 @@ from verification.subjects.profile import Profile, profile_of
 from verification.subjects.rig import by_channel, output
 from verification.subjects.torch_layer import TorchLayer
 
-CONFIRMED, REFUTED, CONDITIONAL, NOT_MEASURED = "confirmed", "refuted", "conditional", "not_measured"
+CONFIRMED, REFUTED, CONDITIONAL, NOT_MEASURED = (
+    "confirmed",
+    "refuted",
+    "conditional",
+    "not_measured",
+)
 Result = tuple[str, Any, Any, str]  # outcome, predicted, measured, note
 STATEMENTS: dict[int, tuple[Callable[["Bench"], Result], tuple[str, ...]]] = {}
 UNTRACKED = features.option("track_running_stats")
@@ -38,7 +43,9 @@ def measure_all(profile: Profile) -> list[dict[str, Any]]:
     for number, (measure, needs) in STATEMENTS.items():
         reason = next((profile.lacks[need] for need in needs if need in profile.lacks), "")
         try:
-            outcome, predicted, measured, note = (NOT_MEASURED, "", "", reason) if reason else measure(bench)
+            outcome, predicted, measured, note = (
+                (NOT_MEASURED, "", "", reason) if reason else measure(bench)
+            )
         except LayerError as error:
             outcome, predicted, measured, note = NOT_MEASURED, "", "", str(error)
         records.append(
@@ -70,13 +77,23 @@ class Bench:
     def layer(self, state: dict[str, float] | None = None, **options: Any) -> Layer:
         if "momentum" in self.rig.driver.options:
             options.setdefault("momentum", 0.1)
-        layer = self.rig.driver.build(1, self.rig.rank, self.rig.precision, self.rig.device, **options)
-        layer.write({role: np.full(1, value) for role, value in (INITIAL_STATE | (state or {})).items()})
+        layer = self.rig.driver.build(
+            1, self.rig.rank, self.rig.precision, self.rig.device, **options
+        )
+        layer.write(
+            {role: np.full(1, value) for role, value in (INITIAL_STATE | (state or {})).items()}
+        )
         return layer
 
     def run(self, layer: Layer, values: Array = VALUES, training: bool = True, **how: Any) -> Array:
-        shape = EXAMPLE.at_rank(self.rig.rank).shape if len(values) == 4 else (-1, *[1] * (self.rig.rank - 1))
-        return output(layer, self.rig.precision.data.round(values).reshape(shape), training, **how).ravel()
+        shape = (
+            EXAMPLE.at_rank(self.rig.rank).shape
+            if len(values) == 4
+            else (-1, *[1] * (self.rig.rank - 1))
+        )
+        return output(
+            layer, self.rig.precision.data.round(values).reshape(shape), training, **how
+        ).ravel()
 
     def trained(self, **options: Any) -> Layer:
         self.run(layer := self.layer(**options))
@@ -128,7 +145,9 @@ def _(bench: Bench) -> Result:
     layer = bench.layer({"weight": 2, "bias": 3})
     assert isinstance(layer, TorchLayer)
     outcome, predicted, measured, _ = bench.compare(2 * bench.normalised() + 3, bench.run(layer))
-    learnt = [r for r in INITIAL_STATE if r in layer.roles and getattr(layer.find(r), "requires_grad", 0)]
+    learnt = [
+        r for r in INITIAL_STATE if r in layer.roles and getattr(layer.find(r), "requires_grad", 0)
+    ]
     outcome = outcome if learnt == ["weight", "bias"] else REFUTED
     return outcome, predicted, measured, f"With gamma 2 and beta 3. Learnt: {', '.join(learnt)}."
 
@@ -158,9 +177,13 @@ def _(bench: Bench) -> Result:
 def _(bench: Bench) -> Result:
     """Momentum is usually 0.9, and weights the old value."""
     driver = bench.rig.driver
-    as_typed = {"momentum": driver.argument("momentum", 0.9)} if "momentum" in driver.options else {}
+    as_typed = (
+        {"momentum": driver.argument("momentum", 0.9)} if "momentum" in driver.options else {}
+    )
     measured = bench.read(bench.trained(**as_typed), "running_mean")
-    outcome = graded(bench.near(measured, 0.25), bench.near(bench.read(bench.trained(), "running_mean"), 0.25))
+    outcome = graded(
+        bench.near(measured, 0.25), bench.near(bench.read(bench.trained(), "running_mean"), 0.25)
+    )
     note = "Only in the other convention: here momentum weights the new batch, so pass 0.1."
     return outcome, 0.25, measured, note * (outcome == CONDITIONAL)
 
@@ -183,8 +206,12 @@ def _(bench: Bench) -> Result:
     """Eval normalises with the running statistics, and leaves them alone."""
     layer = bench.trained()
     before = [bench.read(layer, role) for role in STATISTICS]
-    outcome, *rest = bench.compare(bench.normalised(*before), bench.run(layer, training=False), "After one training step.")
-    return (outcome if before == [bench.read(layer, role) for role in STATISTICS] else REFUTED), *rest  # type: ignore[return-value]
+    outcome, *rest = bench.compare(
+        bench.normalised(*before), bench.run(layer, training=False), "After one training step."
+    )
+    return (
+        outcome if before == [bench.read(layer, role) for role in STATISTICS] else REFUTED
+    ), *rest  # type: ignore[return-value]
 
 
 @statement(10, features.MODULE, features.EVAL)
@@ -208,7 +235,9 @@ def _(bench: Bench) -> Result:
         means.append(bench.read(layer, "running_mean"))
     outcome = graded(bench.near(means[:2], [0.475, 0.25]), bench.near(means[2], 0.25))
     note = "The running mean after a second batch, under .eval() with grad and .train() without."
-    condition = " It holds only where .eval() and no_grad are used together: the two are independent."
+    condition = (
+        " It holds only where .eval() and no_grad are used together: the two are independent."
+    )
     return outcome, [0.475, 0.25], means[:2], note + condition * (outcome == CONDITIONAL)
 
 
@@ -236,7 +265,12 @@ def _(bench: Bench) -> Result:
     with suppress(LayerError):
         note = f"A lone value gives {bench.run(layer, VALUES[:1], False)[0]:g}."
     measured = f"the value 1 gives {first[0]:.6g} in one batch, {first[1]:.6g} in another"
-    return (REFUTED if bench.near(*first) else CONFIRMED), "a prediction depends on its batch", measured, note
+    return (
+        (REFUTED if bench.near(*first) else CONFIRMED),
+        "a prediction depends on its batch",
+        measured,
+        note,
+    )
 
 
 @statement(15)
@@ -260,7 +294,9 @@ def _(bench: Bench) -> Result:
     truth = np.array([data.mean(), data.var()])
     standard_error = np.sqrt(0.1 / 1.9) * np.array([2 / 8, 4 * np.sqrt(2 / 63)])
     shuffled, in_order = (bool(np.all(abs(f - truth) < 5 * standard_error)) for f in found)
-    note = f"Mean and variance. It holds for shuffled data only: sorted, it gives {shown(found[1])}."
+    note = (
+        f"Mean and variance. It holds for shuffled data only: sorted, it gives {shown(found[1])}."
+    )
     return graded(in_order, shuffled), truth, found[0], note * (shuffled and not in_order)
 
 
@@ -303,7 +339,9 @@ def _(bench: Bench) -> Result:
         for name, module in (("keras", "keras"), ("flax", "flax"), ("onnx", "onnxruntime")):
             with suppress(UsageError):
                 if importlib.util.find_spec(module):
-                    found[name] = profile_of(loader.load(name, {}), profile.wanted, "cpu").fingerprint.eps
+                    found[name] = profile_of(
+                        loader.load(name, {}), profile.wanted, "cpu"
+                    ).fingerprint.eps
     elif features.TORCH in profile.lacks:
         found["this layer"] = profile.fingerprint.eps
     if not found:
@@ -338,9 +376,20 @@ def _(bench: Bench) -> Result:
 def _(bench: Bench) -> Result:
     """The layer can stand in for torch's."""
     rig = bench.rig
-    own, stock = rig.build(), rig.driven(subject=bundled.TORCH, plan=(("", "C"), ("", "rank")), defaults={}, channel_axis=1, warm_up="").build()
+    own, stock = (
+        rig.build(),
+        rig.driven(
+            subject=bundled.TORCH,
+            plan=(("", "C"), ("", "rank")),
+            defaults={},
+            channel_axis=1,
+            warm_up="",
+        ).build(),
+    )
     gaps = [
-        np.abs(output(own, rig.x, training, grad_mode="enable_grad") - output(stock, rig.x, training)).max()
+        np.abs(
+            output(own, rig.x, training, grad_mode="enable_grad") - output(stock, rig.x, training)
+        ).max()
         for training in (True, False)
     ]
     note = "The largest difference from torch's layer, both new, in a training step and then in .eval()."

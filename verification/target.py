@@ -62,9 +62,15 @@ class Target:
     def profile(self) -> Profile | None:
         """None if none of the subject's devices is here."""
         subject = self.subject
-        device = next((d for d in ("cpu", "cuda") if d in subject.devices and is_available(d)), None)
+        device = next(
+            (d for d in ("cpu", "cuda") if d in subject.devices and is_available(d)), None
+        )
         with self._named_errors():
-            return profile_of(subject, CONVENTIONS[self.request.convention], device) if device else None
+            return (
+                profile_of(subject, CONVENTIONS[self.request.convention], device)
+                if device
+                else None
+            )
 
     @cached_property
     def known(self) -> list[known.Entry]:
@@ -78,7 +84,9 @@ class Target:
             return record
         lacks = [name for name in MAY_LACK if name in profile.lacks]
         lacks += [f"{o} option" for o in OPTIONS[:5] if f"{o} option" in profile.lacks]
-        lacks += [name for name in ("torch tensors", "readable statistics") if name in profile.lacks]
+        lacks += [
+            name for name in ("torch tensors", "readable statistics") if name in profile.lacks
+        ]
         return record | {
             "fingerprint": asdict(profile.fingerprint),
             "driven": profile.guesses(),

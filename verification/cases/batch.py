@@ -44,7 +44,8 @@ def batch_for(case: Case, precision: Precision, seed: int, draw: int = 0) -> Bat
     state = {
         "weight": weight,
         "bias": rng.uniform(0.5, 1.5, channels) * rng.choice([-1, 1], channels),
-        "running_mean": means + stds * rng.uniform(0.3, 1, channels) * rng.choice([-1, 1], channels),
+        "running_mean": means
+        + stds * rng.uniform(0.3, 1, channels) * rng.choice([-1, 1], channels),
         "running_var": stds**2 * rng.uniform(0.4, 1.6, channels),
     }
     if data.kind == "summable":  # eval's sums are exact too

@@ -65,6 +65,13 @@ class Case:
     def rank(self) -> int:
         return len(self.shape)
 
+    @property
+    def traits(self) -> set[str]:
+        """What is unusual about it. Findings use these to tell one cause from two."""
+        layouts = {self.x_layout, self.dy_layout, self.state_layout}
+        unusual = {"strided": layouts != {"contiguous"}, "large": self.size > 500}
+        return {*self.off, *(trait for trait, present in unusual.items() if present)}
+
     def but(self, **changes: Any) -> "Case":
         return replace(self, **changes)
 

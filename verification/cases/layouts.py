@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-DENSE = ("channels_last", "reversed", "transposed", "channels_first", "unsqueezed")
+DENSE = ("channels_last", "reversed", "transposed", "channels_first")
 GAPPED = ("sliced", "cropped", "channel_slice", "offset")
 EXPANDED = ("expanded_batch", "expanded_last")
 
 
 def constant_axis(layout: str, rank: int) -> int | None:
     """The axis along which an expanded tensor repeats itself."""
-    return {"expanded_batch": 0, "expanded_last": rank - 1}.get(layout)
+    return {"expanded_batch": 0, "expanded_last": rank - 1, "expanded_inner": rank - 2}.get(layout)
 
 
 def strides_for(shape: Sequence[int], layout: str) -> tuple[list[int], int]:

@@ -12,6 +12,7 @@ TOPICS = (
     "convention",
     "gradients",
     "options",
+    "settings",
     "state",
     "layout",
     "size",

@@ -10,7 +10,7 @@ topic = Topic(
     "accuracy",
     FIELD,
     "Results lose digits, or turn NaN, on data that is not near mean 0 and variance 1.",
-    explains=("accuracy", "half_precision_forward", "half_precision_backward", "half_range"),
+    explains=["accuracy"],
 )
 SINGLE, DOUBLE = ("float32",), ("float64",)
 
@@ -90,7 +90,9 @@ def outliers_count_in_full(trial: Trial, case: Case) -> None:
 @topic.claim(
     ACCURACY,
     [
-        *both_modes(each_rank(data=Data("constant", (100.1, 0.0, -3.3, 1.0), (0.0, 0.0, 0.0, 1.0)))),
+        *both_modes(
+            each_rank(data=Data("constant", (100.1, 0.0, -3.3, 1.0), (0.0, 0.0, 0.0, 1.0)))
+        ),
         Case((8192, 2), Data("constant", (100.1, -77.7), (0.0,)), dtypes=SINGLE),
         Case((4, 2, 32, 64), Data("constant", (100.1, -77.7), (0.0,)), dtypes=SINGLE),
     ],

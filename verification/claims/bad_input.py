@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from verification.aspects import output_aspect
 from verification.cases import Case, both_modes, each_rank, variants
 from verification.claims.claim import FIELD, MATHS, ONE, Topic
 from verification.claims.trial import Trial
@@ -13,10 +14,15 @@ from verification.conventions import STATISTICS
 from verification.oracle import Expected
 from verification.precision import Array
 from verification.subjects.features import EVAL, TORCH
-from verification.subjects.layer import BadResult, LayerError, Reading, Run, output_aspect
+from verification.subjects.layer import BadResult, LayerError, Reading, Run
 from verification.subjects.subject import RANKS
 
-topic = Topic("bad_input", FIELD, "One bad batch spoils the statistics for good, and nothing raises.")
+topic = Topic(
+    "bad_input",
+    FIELD,
+    "One bad batch spoils the statistics for good, and nothing raises.",
+    spreads=False,
+)
 
 
 def attempt(twin: Twin, x: Array, **how: Any) -> Run | None:
@@ -127,7 +133,9 @@ def wrong_dtype_is_refused_or_harmless(trial: Trial, case: Case) -> None:
     if run := attempt(twin, x, dtype=getattr(torch, case.variant)):
         step = twin.predict(case, x)
         rounding = 0 if run.y.is_floating_point() else 1
-        trial.expect(run.output, Expected(step.output.value, step.output.bound + rounding), twin.layer)
+        trial.expect(
+            run.output, Expected(step.output.value, step.output.bound + rounding), twin.layer
+        )
         twin.state = step.next_state if twin.tracks else twin.state
         twin.expect_state()
 
@@ -152,7 +160,9 @@ def non_finite_values_show_and_stay(trial: Trial, case: Case) -> None:
     clean = np.isfinite(x)
     if case.training or not twin.has_statistics:
         clean[:, 1] = False
-    trial.expect(Reading("other values", y[clean], output_aspect(case.training)), step.output[clean])
+    trial.expect(
+        Reading("other values", y[clean], output_aspect(case.training)), step.output[clean]
+    )
     for role in STATISTICS:
         if (reading := twin.layer.read(role) if role in twin.layer.roles else None) is not None:
             expected = step.next_state.expected(role, twin.arithmetic)[[0, 2, 3]]

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 from verification.cases import Case
 from verification.precision import ALL
-from verification.subjects import layer
 
 if TYPE_CHECKING:
     from verification.claims.trial import Trial
@@ -20,10 +19,6 @@ PAPER = "Ioffe and Szegedy, Batch Normalization (2015)"
 TORCH_DOCS = "the documentation of torch.nn.BatchNorm2d"
 TUTORIAL = "the tutorial"
 FIELD = "faults reported in public implementations"
-
-ALL_GRADIENTS = (layer.TRAINING_GRADIENTS, layer.EVAL_GRADIENTS)
-ALL_EVAL = (layer.EVAL_OUTPUT, layer.EVAL_GRADIENTS)
-ALL_NUMBERS = (layer.TRAINING_OUTPUT, layer.EVAL_OUTPUT, layer.RUNNING_STATISTICS, *ALL_GRADIENTS)
 
 Check = Callable[["Trial", Case], None]
 
@@ -40,6 +35,7 @@ class Claim:
     source: str
     # Later claims, topics and aspects whose failure this one's failure accounts for.
     explains: Collection[str] = ()
+    spreads: bool = True  # other claims meet the same circumstances, so they fail with it
     needs: Collection[str] = ()
     dtypes: tuple[str, ...] = ALL
     thin: int = 1  # dtypes after the subject's first run every `thin`-th case
@@ -53,7 +49,7 @@ class Claim:
 
     def describe(self) -> dict[str, Any]:
         kind = "variant" if self.variant else "convention" if self.level == CONVENTION else "bug"
-        plain = ("topic", "level", "fault", "fix", "effect", "source")
+        plain = ("topic", "level", "fault", "fix", "effect", "source", "spreads")
         return {
             "name": self.name,
             "statement": " ".join((inspect.getdoc(self.check) or "").split()),
@@ -73,12 +69,13 @@ class Topic:
     effect: str
     explains: Collection[str] = ()
     needs: Collection[str] = ()
+    spreads: bool = True
     claims: list[Claim] = field(default_factory=list)
 
     def claim(
         self, level: str, cases: Sequence[Case] = PLAIN, **fields: Any
     ) -> Callable[[Check], Claim]:
-        fields = {"source": self.source, "effect": self.effect, **fields}
+        fields = {"source": self.source, "effect": self.effect, "spreads": self.spreads, **fields}
         fields["explains"] = (*self.explains, *fields.get("explains", ()))
         if level != CONVENTION:  # these two topics only put other claims together
             fields["explains"] += ("consequences", "history")

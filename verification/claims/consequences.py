@@ -2,13 +2,14 @@
 
 import numpy as np
 
+from verification.aspects import EVAL_OUTPUT, TRAINING_OUTPUT
 from verification.cases import EXAMPLE, Case, Data, both_modes, each_rank
 from verification.claims.claim import MATHS, ONE, TUTORIAL, Topic
 from verification.claims.trial import Trial
 from verification.oracle import Expected
 from verification.precision import WIDE
 from verification.subjects.features import EVAL, READABLE_STATS, RUNNING_STATS
-from verification.subjects.layer import EVAL_OUTPUT, TRAINING_OUTPUT, Reading
+from verification.subjects.layer import Reading
 from verification.subjects.rig import by_channel
 
 topic = Topic("consequences", TUTORIAL, "The next layer gets wrong activations.")
@@ -32,7 +33,9 @@ def only_location_and_scale_change(trial: Trial, case: Case) -> None:
     for power, name in enumerate(("mean", "variance", "third moment"), 1):
         moment = ((by_channel(call.output) - bias) ** power).mean(axis=1)
         slack = ((abs(right) + bound) ** power - abs(right) ** power).mean(axis=1)
-        trial.expect(Reading(name, moment, TRAINING_OUTPUT), Expected((right**power).mean(axis=1), slack))
+        trial.expect(
+            Reading(name, moment, TRAINING_OUTPUT), Expected((right**power).mean(axis=1), slack)
+        )
 
 
 @topic.claim(
@@ -47,7 +50,9 @@ def order_is_kept(trial: Trial, case: Case) -> None:
     """Within a channel, a positive scale keeps the order of values and a negative one reverses it."""
     twin = trial.twin(case)
     call, order = twin.call(), np.argsort(by_channel(trial.batch(case).x), axis=1)
-    y, bound = (np.take_along_axis(by_channel(a), order, 1) for a in (call.output, call.step.output.bound))
+    y, bound = (
+        np.take_along_axis(by_channel(a), order, 1) for a in (call.output, call.step.output.bound)
+    )
     backwards = np.minimum(np.diff(y) * np.sign(twin.state.weight)[:, None], 0)
     reading = Reading("step against the order", backwards, call.run.output.aspect)
     trial.expect(reading, Expected(np.zeros_like(backwards), bound[:, 1:] + bound[:, :-1]))
@@ -87,7 +92,9 @@ def eval_folds_into_a_convolution(trial: Trial, case: Case) -> None:
     factor = state.weight * call.step.inverse_std(call.step.column(state.running_var))[:, 0]
     folded = np.einsum("oc,nc...->n...o", kernel * factor[:, None], image)
     folded = np.moveaxis(folded + (state.bias - state.running_mean * factor), -1, 1)
-    trial.expect(Reading("output", call.output, EVAL_OUTPUT), Expected(folded, call.step.output.bound))
+    trial.expect(
+        Reading("output", call.output, EVAL_OUTPUT), Expected(folded, call.step.output.bound)
+    )
 
 
 @topic.claim(

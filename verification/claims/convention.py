@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from verification.aspects import EVAL_OUTPUT, RUNNING_STATISTICS, TRAINING_OUTPUT
 from verification.cases import Case
 from verification.claims.claim import CONVENTION, ONE, TORCH_DOCS, Topic
 from verification.claims.trial import Trial
@@ -12,9 +13,14 @@ from verification.oracle import exactly
 from verification.subjects.constructor import Constructor
 from verification.subjects.driver import SWITCHED_OFF
 from verification.subjects.features import EVAL, OWN_STATE, RUNNING_STATS
-from verification.subjects.layer import EVAL_OUTPUT, RUNNING_STATISTICS, TRAINING_OUTPUT, Reading
+from verification.subjects.layer import Reading
 
-topic = Topic("convention", TORCH_DOCS, "Weights ported to or from this layer give other numbers.")
+topic = Topic(
+    "convention",
+    TORCH_DOCS,
+    "Weights ported to or from this layer give other numbers.",
+    spreads=False,
+)
 
 
 def expect_choice(trial: Trial, name: str, aspect: str, wanted: Any = None) -> None:

@@ -2,15 +2,22 @@
 
 import numpy as np
 
+from verification.aspects import (
+    ALL_EVAL,
+    ALL_NUMBERS,
+    EVAL_OUTPUT,
+    RUNNING_STATISTICS,
+    output_aspect,
+)
 from verification.cases import SMALL, Case, Data, both_modes, each_rank, in_eval, variants
 from verification.cases.case import NEAR_EPS
-from verification.claims.claim import ALL_EVAL, ALL_GRADIENTS, ALL_NUMBERS, MATHS, ONE, PAPER, Topic
+from verification.claims.claim import MATHS, ONE, PAPER, Topic
 from verification.claims.trial import Trial
 from verification.conventions import PARAMETERS, STATISTICS
 from verification.oracle import Expected, exactly
 from verification.precision import WIDE
 from verification.subjects.features import AFFINE, EVAL, RUNNING_STATS, TORCH, option
-from verification.subjects.layer import EVAL_OUTPUT, RUNNING_STATISTICS, Reading, output_aspect
+from verification.subjects.layer import Reading
 from verification.subjects.placement import to_array
 
 topic = Topic("formula", PAPER, "The next layer gets wrong activations.")
@@ -20,7 +27,8 @@ topic = Topic("formula", PAPER, "The next layer gets wrong activations.")
     MATHS,
     SMALL,
     statements=(1, 2, 3),
-    explains=(*ALL_NUMBERS, "bad_input"),
+    thin=2,
+    explains=["bad_input"],
     fault="The training output is wrong",
     fix="Take mean and variance over every axis but the channels', then compute "
     "(x - mean) / sqrt(var + eps) * weight + bias.",
@@ -82,7 +90,7 @@ def has_eval_mode(trial: Trial, case: Case) -> None:
     in_eval(SMALL),
     needs=[EVAL, RUNNING_STATS],
     statements=(9,),
-    explains=ALL_EVAL,
+    thin=3,
     fault="The eval output is wrong",
     effect="The model trains well, and predicts with other activations than it trained on.",
     fix="In eval compute (x - running_mean) / sqrt(running_var + eps) * weight + bias.",
@@ -103,7 +111,7 @@ def eval_uses_running_statistics(trial: Trial, case: Case) -> None:
         ]
     ),
     needs=[option("eps")],
-    explains=("accuracy", "size", "changed_settings_take_effect", *ALL_NUMBERS),
+    explains=ALL_NUMBERS,
     fault="The eps argument is not honoured",
     effect="Channels of small variance are scaled wrongly, and a ported model drifts.",
     fix="Use the eps that was given, unchanged, in training, in eval and in backward.",
@@ -118,7 +126,7 @@ def eps_is_honoured(trial: Trial, case: Case) -> None:
     both_modes(each_rank()),
     dtypes=WIDE,
     statements=(2,),
-    explains=("accuracy", "bad_input", "half"),
+    explains=["non_finite_values_show_and_stay"],
     fault="One channel affects another",
     fix="Keep every intermediate value per channel; do not pool over the whole tensor.",
 )
@@ -136,7 +144,6 @@ def channels_are_independent(trial: Trial, case: Case) -> None:
     variants([Case((5, 4, 2, 3))], "shuffled", "shifted", "scaled"),
     dtypes=WIDE,
     statements=(21,),
-    explains=("accuracy", "half"),
     fault="The training output depends on the batch's order, offset or scale",
     fix="Give every value of a channel the same weight in the mean and the variance.",
 )
@@ -157,12 +164,15 @@ def training_is_invariant(trial: Trial, case: Case) -> None:
     MATHS,
     both_modes(
         variants(
-            [*each_rank(), Case((3, 4, 2, 3), off=("affine",))], "enable_grad", "no_grad", "backward"
+            [*each_rank(), Case((3, 4, 2, 3), off=("affine",))],
+            "enable_grad",
+            "no_grad",
+            "backward",
         )
     ),
     thin=4,
     needs=[TORCH],
-    explains=(*ALL_GRADIENTS, "mode", "layout", "options"),
+    explains=(*ALL_NUMBERS, "calls_are_repeatable"),
     fault="It overwrites its input",
     effect="A skip connection, or any other user of the same tensor, sees normalised values.",
     fix="Make the first operation on the input, and on the upstream gradient, out of place.",
@@ -173,32 +183,11 @@ def input_is_untouched(trial: Trial, case: Case) -> None:
     twin, batch = trial.twin(case), trial.batch(case)
     call = twin.call(grad=grad_mode is None, grad_mode=grad_mode)
     touched = {"input": (call.run.x, batch.x)}
-    if call.grad:
+    if call.grad and call.run.y.requires_grad:  # if it does not, the gradient claims say so
         call.backward()
         touched["upstream gradient"] = twin.torch.upstream[0], batch.dy
     for name, (tensor, values) in touched.items():
         trial.expect(Reading(name, twin.layer.from_own_axis(to_array(tensor))), exactly(values))
-
-
-@topic.claim(
-    MATHS,
-    both_modes(each_rank()),
-    thin=2,
-    explains=("running", "mode", "state", "gradients"),
-    fault="A call depends on the calls before it",
-    effect="Results change from call to call, or an output is overwritten after it was returned.",
-    fix="Compute each call's statistics and output afresh, into new tensors.",
-)
-def calls_are_repeatable(trial: Trial, case: Case) -> None:
-    """The same input gives the same output again, and a later call leaves an earlier output alone."""
-    twin = trial.twin(case)
-    first = twin.call()
-    twin.call(draw=1).expect_output()
-    if trial.has(TORCH):
-        kept = twin.torch.reading("earlier output", first.run.y, "", first.run.output.source)
-        trial.expect(kept, exactly(first.output))
-    twin.call().expect_output()
-    twin.expect_state(PARAMETERS)
 
 
 @topic.claim(

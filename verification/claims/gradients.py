@@ -2,9 +2,10 @@
 
 import numpy as np
 
+from verification.aspects import gradient_aspect
 from verification.cases import SMALL, Case, both_modes, each_rank, in_eval, variants
 from verification.cases.case import NEAR_EPS
-from verification.claims.claim import ALL_GRADIENTS, MATHS, ONE, PAPER, Topic
+from verification.claims.claim import MATHS, ONE, PAPER, Topic
 from verification.claims.trial import Trial
 from verification.conventions import PARAMETERS
 from verification.oracle import Expected
@@ -16,13 +17,7 @@ from verification.subjects.features import (
     SECOND_ORDER,
     TORCH,
 )
-from verification.subjects.layer import (
-    EVAL_GRADIENTS,
-    BadResult,
-    LayerError,
-    Reading,
-    gradient_aspect,
-)
+from verification.subjects.layer import BadResult, LayerError, Reading
 
 topic = Topic(
     "gradients",
@@ -43,7 +38,7 @@ NO_EVAL_GRAD = "its eval mode has no gradients"
 @topic.claim(
     MATHS,
     CASES,
-    explains=ALL_GRADIENTS,
+    thin=3,
     fault="The input gradient in training is wrong",
     fix="Let the gradient flow through the batch mean and variance. With h the normalised input, "
     "dx = weight / sqrt(var + eps) * (dy - mean(dy) - h * mean(dy * h)).",
@@ -57,7 +52,8 @@ def input_gradient_in_training(trial: Trial, case: Case) -> None:
     MATHS,
     CASES,
     statements=(3,),
-    explains=(*ALL_GRADIENTS, "only_scale_and_shift_are_learnt"),
+    thin=3,
+    explains=("only_scale_and_shift_are_learnt",),
     fault="The scale's or the shift's gradient in training is wrong",
     fix="dweight = sum(dy * h) and dbias = sum(dy), over every axis but the channels'.",
 )
@@ -73,7 +69,7 @@ def parameter_gradients_in_training(trial: Trial, case: Case) -> None:
     MATHS,
     in_eval(CASES),
     needs=[EVAL_WITH_GRAD],
-    explains=[EVAL_GRADIENTS],
+    thin=3,
     fault="Gradients in eval are wrong",
     effect="Fine-tuning with frozen statistics, saliency maps and attacks get wrong gradients.",
     fix="In eval the statistics are constants: dx = dy * weight / sqrt(running_var + eps).",
@@ -87,6 +83,7 @@ def gradients_in_eval(trial: Trial, case: Case) -> None:
     MATHS,
     both_modes(each_rank()),
     dtypes=("float64",),
+    spreads=False,
     fault="Backward is not the derivative of forward",
     fix="Use the same statistics and eps in both directions.",
 )
@@ -99,9 +96,13 @@ def gradient_matches_own_forward(trial: Trial, case: Case) -> None:
     dx, exact = call.backward()["input"], call.step.gradients["input"]
     ahead, behind = (twin.call(x=x + sign * size * along) for sign in (1, -1))
     slope = np.sum(call.dy * (ahead.output - behind.output)) / (2 * size)
-    right_slope = np.sum(call.dy * (ahead.step.output.value - behind.step.output.value)) / (2 * size)
+    right_slope = np.sum(call.dy * (ahead.step.output.value - behind.step.output.value)) / (
+        2 * size
+    )
     truncation = abs(right_slope - np.sum(exact.value * along))
-    rounding = np.sum(abs(call.dy) * ahead.step.output.bound) / size + np.sum(exact.bound * abs(along))
+    rounding = np.sum(abs(call.dy) * ahead.step.output.bound) / size + np.sum(
+        exact.bound * abs(along)
+    )
     predicted = None if dx.values is None else np.sum(dx.values * along)
     reading = Reading("directional derivative", predicted, gradient_aspect(case.training))
     return trial.expect(reading, Expected(slope, 2 * truncation + rounding))
@@ -109,9 +110,12 @@ def gradient_matches_own_forward(trial: Trial, case: Case) -> None:
 
 @topic.claim(
     MATHS,
-    both_modes(variants([Case((3, 4, 2, 3))], "input", "weight", "bias", "weight,bias", "input,weight")),
+    both_modes(
+        variants([Case((3, 4, 2, 3))], "input", "weight", "bias", "weight,bias", "input,weight")
+    ),
     thin=3,
     needs=[TORCH],
+    spreads=False,
     fault="A gradient goes wrong when another is not needed",
     effect="The first layer of a model, or one with frozen parameters, gets wrong gradients.",
     fix="Compute what dx needs whether or not the weight and bias want their own gradients.",
@@ -136,6 +140,7 @@ def each_gradient_stands_alone(trial: Trial, case: Case) -> None:
     variants(TWO_MODES, "two steps", "one graph twice"),
     dtypes=WIDE,
     needs=[TORCH],
+    spreads=False,
     fault="Gradients do not accumulate",
     effect="Gradient accumulation, and a second backward through one graph, go wrong.",
     fix="Return gradients to autograd instead of assigning .grad, and leave saved tensors intact.",
@@ -161,6 +166,7 @@ def gradients_accumulate(trial: Trial, case: Case) -> None:
     both_modes(each_rank()),
     thin=3,
     needs=[TORCH],
+    spreads=False,
     fault="A layer used twice in one graph gives wrong gradients",
     effect="Siamese networks, GAN discriminators and recurrent use go wrong.",
     fix="Keep what backward needs on the call's context, not on the layer.",
@@ -186,6 +192,7 @@ def layer_can_be_used_twice(trial: Trial, case: Case) -> None:
     TWO_MODES,
     dtypes=ONE,
     needs=[TORCH, EVAL_WITH_GRAD],
+    spreads=False,
     fault="Backward follows the layer's present mode",
     fix="Record the mode on the call's context in forward.",
 )
@@ -202,6 +209,7 @@ def backward_keeps_the_mode_of_its_forward(trial: Trial, case: Case) -> None:
     in_eval(each_rank()),
     dtypes=ONE,
     needs=[TORCH, EVAL_WITH_GRAD, RUNNING_STATS],
+    spreads=False,
     fault="Eval's backward reads statistics that changed after its forward",
     effect="A training step between an eval forward and its backward spoils the gradients.",
     fix="Save a copy of the statistics for backward, or let autograd's version check raise.",
@@ -222,6 +230,7 @@ def backward_keeps_the_statistics_of_its_forward(trial: Trial, case: Case) -> No
     both_modes([*each_rank(), Case((3, 4, 2, 3), eps=0.7), Case((3, 4, 2, 3), off=("affine",))]),
     dtypes=WIDE,
     needs=[SECOND_ORDER],
+    spreads=False,
     fault="Second-order gradients are wrong or missing",
     effect="Gradient penalties and meta-learning go wrong.",
     fix="When backward runs with grad mode on, recompute the statistics from the saved input "

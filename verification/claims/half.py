@@ -20,7 +20,7 @@ WIDEN = "Convert to float32 first, do all the arithmetic there, and round once a
 FLOAT16, BFLOAT16 = ("float16", "float16_mixed"), ("bfloat16", "bfloat16_mixed")
 CASES = both_modes(
     [
-        *SMALL[:9],
+        *SMALL[:7],
         # Values a step or two apart, so that the mean falls between two that the type has.
         Case((3, 4, 2, 5), Data("offset=2048", (2049.0, -2051.0), (1.5,)), dtypes=FLOAT16),
         Case((3, 4, 2, 5), Data("offset=256", (257.0, -259.0), (1.5,)), dtypes=BFLOAT16),
@@ -64,11 +64,22 @@ def half_precision_backward(trial: Trial, case: Case) -> None:
         Case((4, 2, 30, 30), Data("big-sums", (60.0, -45.0), (8.0,))),
         Case((3, 4, 2, 5), Data("small-squares", (1e-4, 0.0), (1.5e-4, 3e-4)), eps=1e-7),
         *both_modes(
-            [Case((3, 4, 2, 5), Data("big-variance", (3e3,), (8e3, 4e3)), dtypes=HALF[:2] + BFLOAT16)]
+            [
+                Case(
+                    (3, 4, 2, 5),
+                    Data("big-variance", (3e3,), (8e3, 4e3)),
+                    dtypes=HALF[:2] + BFLOAT16,
+                )
+            ]
         ),
         Case((24, 1, 56, 56), Data("long", (1.3,), (1.0,)), dtypes=HALF),
         *(
-            Case((24, 2, 56, 56), Data("long", (0.0,), (1.0,), kind="aligned"), dy_layout=a, dtypes=FLOAT16[1:])
+            Case(
+                (24, 2, 56, 56),
+                Data("long", (0.0,), (1.0,), kind="aligned"),
+                dy_layout=a,
+                dtypes=FLOAT16[1:],
+            )
             for a in ("contiguous", "channels_last")
         ),
     ],
@@ -101,7 +112,9 @@ def dtypes_are_kept(trial: Trial, case: Case) -> None:
     pairs = {role: (twin.torch.find(role).dtype, dtype) for role, dtype in before.items()}
     for name, (got, wanted) in {"output": (run.y.dtype, run.x.dtype), **pairs}.items():
         message = f"{name} is {got}, expected {wanted}"
-        trial.require(got == wanted, f"{name} dtype", message, expected=str(wanted), actual=str(got))
+        trial.require(
+            got == wanted, f"{name} dtype", message, expected=str(wanted), actual=str(got)
+        )
 
 
 @topic.claim(

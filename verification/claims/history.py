@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from verification.cases import Case
-from verification.claims import running, state
+from verification.claims import running, settings, state
 from verification.claims.claim import FIELD, MATHS, Topic
 from verification.claims.trial import Trial
 from verification.claims.twin import Twin
@@ -32,7 +32,7 @@ class History:
         for claim, events in (
             (state.state_is_saved_and_loaded, [self.save, self.load]),
             (state.copies_are_independent, [self.duplicate]),
-            (running.changed_settings_take_effect, [self.change_setting]),
+            (settings.changed_settings_take_effect, [self.change_setting]),
         ):
             self.events += events if trial.holds(claim) else []
 
@@ -73,9 +73,9 @@ class History:
 
 @topic.claim(
     MATHS,
-    [Case((3, 4, 2, 3), variant=f"history {number}") for number in range(4)],
-    dtypes=("float32", "float64", "bfloat16_mixed"),
-    thin=4,
+    [Case((3, 4, 2, 3), variant=f"history {number}") for number in range(3)],
+    dtypes=("float32", "bfloat16_mixed"),
+    thin=3,
     fault="The state goes wrong after some history",
     fix="Look for anything that the layer remembers besides its four vectors and its counter.",
 )

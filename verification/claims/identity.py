@@ -7,8 +7,9 @@ import torch
 from torch.nn import functional
 
 from verification import oracle
+from verification.aspects import ALL_NUMBERS
 from verification.cases import Case
-from verification.claims.claim import ALL_NUMBERS, MATHS, ONE, PAPER, Topic
+from verification.claims.claim import MATHS, ONE, PAPER, Topic
 from verification.claims.trial import Trial
 from verification.conventions import STATISTICS
 from verification.precision import Array
@@ -98,7 +99,9 @@ def normalises_the_whole_batch(trial: Trial, case: Case) -> None:
     """It does not split the batch into parts that it normalises separately."""
     case = Case((256, 3, *(1, 2, 1)[: case.rank - 2]))
     twin = trial.twin(case)
-    x = trial.precision.data.round(trial.batch(case).x.T + np.arange(256) / 32 + np.arange(256) % 2).T
+    x = trial.precision.data.round(
+        trial.batch(case).x.T + np.arange(256) / 32 + np.arange(256) % 2
+    ).T
     try:
         call = twin.call(x=x)
     except LayerError:
@@ -109,7 +112,9 @@ def normalises_the_whole_batch(trial: Trial, case: Case) -> None:
         return not differ(step.output.value, call.output[part])
 
     whole = not differ(call.step.output.value, call.output)
-    split = None if whole else next((n for n, parts in _splits(256) if all(map(matches, parts))), None)
+    split = (
+        None if whole else next((n for n, parts in _splits(256) if all(map(matches, parts))), None)
+    )
     return trial.require(not split, "ghost batches", f"a batch of 256 is normalised in {split}")
 
 
@@ -119,5 +124,3 @@ def _splits(batch: int) -> Iterator[tuple[str, list[Array]]]:
         yield f"runs of {size}", np.split(samples, samples[size::size])  # type: ignore[misc]
     for count in (2, 4, 8, 16, 32):
         yield f"{count} interleaved parts", [samples[start::count] for start in range(count)]  # type: ignore[misc]
-
-

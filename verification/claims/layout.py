@@ -1,20 +1,23 @@
 """Memory layouts of the input, the upstream gradient and the state, each by itself."""
 
+from collections.abc import Sequence
+from itertools import product
+
 from verification.cases import Case, both_modes, each_rank
 from verification.cases.case import summable
-from verification.cases.layouts import DENSE, EXPANDED, GAPPED
+from verification.cases.layouts import DENSE, EXPANDED, GAPPED, strides_for
 from verification.claims.claim import FIELD, MATHS, Topic
 from verification.claims.trial import Trial
+from verification.precision import ALL
 from verification.subjects.features import GRADIENTS, TORCH
 
 topic = Topic(
     "layout",
     FIELD,
     "Results are right in a simple test, and wrong after a permute, a slice or channels-last.",
-    explains=("layout", "long_reductions_do_not_drift", "half"),
+    explains=["layout"],
     needs=[TORCH],
 )
-LAYOUTS = (*DENSE[:-1], *GAPPED, *EXPANDED)
 SHAPES = [*each_rank(), summable((3, 19, 6, 7))]
 # A dimension of size 1 makes one layout look like another.
 WITH_ONES = each_rank(
@@ -24,19 +27,30 @@ WITH_ONES = each_rank(
         *((4, 3, 5, 1, 1), (4, 3, 1, 5, 2), (1, 3, 2, 1, 5)),
     )
 )
-LARGE = summable((5, 9, 33, 35))
-INPUTS = both_modes(
-    [
-        *(case.but(x_layout=layout) for case in SHAPES for layout in LAYOUTS),
-        LARGE.but(x_layout="channels_last"),
-    ]
-)
+# Channels-last often has kernels of its own, for each dtype and for large sizes.
+OWN_KERNELS = [summable((5, 9, 23, 25)), Case((3, 19, 2, 5), dtypes=ALL[1:])]
+
+
+def laid_out(cases: list[Case], layouts: Sequence[str], *fields: str) -> list[Case]:
+    """Each case in both modes, in each layout that gives it strides of its own."""
+    distinct = {}
+    for case, layout in product(cases, layouts):
+        strides = strides_for(case.shape, layout)
+        # Expanding the batch of rank 2 makes every channel constant: another claim's matter.
+        if strides != strides_for(case.shape, "contiguous") and strides != ([0, 1], 0):
+            distinct.setdefault((case, str(strides)), case.but(**dict.fromkeys(fields, layout)))
+    return both_modes(list(distinct.values()))
+
+
+def each_layout(*fields: str) -> list[Case]:
+    usual = laid_out(SHAPES, (*DENSE, *GAPPED, *EXPANDED), *fields)
+    return usual + laid_out(OWN_KERNELS, ["channels_last"], *fields)
 
 
 @topic.claim(
     MATHS,
-    INPUTS,
-    thin=7,
+    each_layout("x_layout"),
+    thin=13,
     fault="The output depends on the input's layout",
     fix="Index by strides, or call .contiguous() first; use reshape, not view.",
 )
@@ -47,8 +61,11 @@ def input_layout_in_forward(trial: Trial, case: Case) -> None:
 
 @topic.claim(
     MATHS,
-    [*INPUTS, *(case.but(dy_layout=case.x_layout) for case in INPUTS if case.x_layout in DENSE)],
-    thin=7,
+    [
+        *each_layout("x_layout"),
+        *laid_out([*SHAPES, *OWN_KERNELS], ["channels_last"], "x_layout", "dy_layout"),
+    ],
+    thin=13,
     needs=[GRADIENTS],
     fault="The gradients depend on the input's layout",
     fix="In backward, index the saved input and the upstream gradient each by its own strides.",
@@ -60,17 +77,17 @@ def input_layout_in_backward(trial: Trial, case: Case) -> None:
 
 @topic.claim(
     MATHS,
-    both_modes(
-        [
-            *(case.but(dy_layout=layout) for case in SHAPES for layout in LAYOUTS),
-            *(case.but(dy_layout="unsqueezed") for case in WITH_ONES),
-            LARGE.but(dy_layout="channels_last"),
-            Case((3, 4, 2, 5), x_layout="channels_last", dy_layout="transposed"),
-            Case((3, 4, 2, 5), x_layout="sliced", dy_layout="channels_last"),
-            Case((3, 4, 2, 5), x_layout="channels_last", dy_layout="expanded_last"),
-        ]
-    ),
-    thin=7,
+    [
+        *each_layout("dy_layout"),
+        *laid_out(WITH_ONES, ["unsqueezed"], "dy_layout"),
+        *laid_out(
+            [Case((3, 4, 2, 5), x_layout="channels_last")],
+            ["transposed", "expanded_last"],
+            "dy_layout",
+        ),
+        *laid_out([Case((3, 4, 2, 5), x_layout="sliced")], ["channels_last"], "dy_layout"),
+    ],
+    thin=13,
     needs=[GRADIENTS],
     fault="The gradients depend on the upstream gradient's layout",
     fix="Do not assume that dy is contiguous, or laid out like the input.",
@@ -88,15 +105,8 @@ def expect_gradients(trial: Trial, case: Case) -> None:
 
 @topic.claim(
     MATHS,
-    both_modes(
-        [
-            case.but(x_layout=layout)
-            for case in WITH_ONES
-            for layout in ("contiguous", "channels_last", "unsqueezed", "reversed")
-        ]
-    ),
-    thin=7,
-    explains=("size",),
+    [*both_modes(WITH_ONES), *laid_out(WITH_ONES, ["channels_last", "unsqueezed"], "x_layout")],
+    thin=13,
     fault="A dimension of size 1 confuses it",
     fix="Do not infer a layout from strides where a size is 1, and do not squeeze().",
 )

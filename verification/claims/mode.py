@@ -4,34 +4,32 @@ from itertools import product
 
 from torch import nn
 
+from verification.aspects import ALL_NUMBERS
 from verification.cases import Case, both_modes, each_rank
 from verification.claims.claim import CONVENTION, MATHS, ONE, TORCH_DOCS, Topic
 from verification.claims.trial import Trial
 from verification.conventions import PARAMETERS
+from verification.oracle import exactly
 from verification.subjects.features import (
-    DROP_IN,
     EVAL,
     EVAL_WITH_GRAD,
     OWN_STATE,
     TORCH,
     TRAIN_METHOD,
-    counter_of,
 )
-from verification.subjects.layer import EVAL_GRADIENTS
 from verification.subjects.torch_layer import GRAD_MODES
 
 topic = Topic(
     "mode",
     TORCH_DOCS,
     "The layer trains when it should predict, or the reverse, and nothing says so.",
-    explains=("mode", "options", EVAL_GRADIENTS),
+    explains=["mode"],
 )
 
 TRUTH_TABLE = [
-    Case((3, 4, 2, 3), training=training, off=off, variant=f"{grad_mode} {frozen}".strip())
-    for training, off, grad_mode, frozen in product(
+    Case((3, 4, 2, 3), training=training, variant=f"{grad_mode} {frozen}".strip())
+    for training, grad_mode, frozen in product(
         (True, False),
-        ((), ("track_running_stats",)),
         GRAD_MODES,
         ("", "frozen=weight", "frozen=weight,bias", "input-needs-grad"),
     )
@@ -44,13 +42,17 @@ TRUTH_TABLE = [
     thin=7,
     needs=[TORCH, EVAL_WITH_GRAD],
     statements=(11,),
-    explains=("gradients", "state"),
-    fault="The mode depends on grad mode, frozen parameters or tracking",
+    explains=ALL_NUMBERS,
+    fault="The mode depends on grad mode or frozen parameters",
     fix="Use batch statistics if training or untracked; update if training and tracked. "
     "Consult nothing else.",
 )
 def mode_ignores_autograd(trial: Trial, case: Case) -> None:
-    """Training and tracking alone decide the statistics; grad mode and requires_grad do not."""
+    """The mode alone decides which statistics are used; grad mode and requires_grad do not."""
+    expect_row(trial, case)
+
+
+def expect_row(trial: Trial, case: Case) -> None:
     grad_mode, _, rest = case.variant.partition(" ")
     twin = trial.twin(case)
     for role in PARAMETERS:
@@ -64,7 +66,7 @@ def mode_ignores_autograd(trial: Trial, case: Case) -> None:
     each_rank(),
     thin=4,
     needs=[EVAL],
-    explains=("state", "gradients"),
+    explains=ALL_NUMBERS,
     fault="Switching modes back and forth goes wrong",
     effect="Validation between epochs uses stale statistics, or training does not resume.",
     fix="Let the switch set the mode and nothing else; keep no cache that outlives a training step.",
@@ -82,7 +84,7 @@ def modes_switch_back_and_forth(trial: Trial, case: Case) -> None:
         *both_modes(each_rank(((1, 3, 5), (1, 3, 2, 3), (1, 3, 2, 1, 3)))),
         *each_rank(((1, 3), (1, 3, 1), (1, 3, 1, 1), (1, 3, 1, 1, 1)), training=False),
     ],
-    explains=("layout", "size", "bad_input", "gradients"),
+    thin=3,
     fault="A batch of one sample is handled differently",
     effect="Predicting a single sample, or the last batch of an epoch, goes wrong.",
     fix="Count a channel's values, not the samples, and do not squeeze() dimensions away.",
@@ -136,21 +138,20 @@ def training_flag_decides(trial: Trial, case: Case) -> None:
 
 
 @topic.claim(
-    CONVENTION,
-    both_modes([Case((3, 4, 2, 3))]),
-    dtypes=ONE,
-    needs=[DROP_IN],
-    statements=(12,),
-    fault="Switching track_running_stats off later differs from torch",
-    effect="Code that freezes statistics this way gets moving or unused ones.",
-    fix="Update only if self.track_running_stats; in eval use the buffers whenever they exist.",
+    MATHS,
+    both_modes(each_rank()),
+    thin=4,
+    fault="A call depends on the calls before it",
+    effect="Results change from call to call, or an output is overwritten after it was returned.",
+    fix="Compute each call's statistics and output afresh, into new tensors.",
 )
-def tracking_can_be_paused(trial: Trial, case: Case) -> None:
-    """With `layer.track_running_stats = False` the statistics freeze, and eval still uses them."""
+def calls_are_repeatable(trial: Trial, case: Case) -> None:
+    """The same input gives the same output again, and a later call leaves an earlier output alone."""
     twin = trial.twin(case)
-    twin.torch.set_attribute("track_running_stats", False)
-    twin.tracks = False
-    twin.call().expect_all()
-    if counter := counter_of(twin.torch):
-        count = int(getattr(twin.torch.module, counter))
-        trial.require(count == 0, "counter", f"the counter is {count}, expected 0")
+    first = twin.call()
+    twin.call(draw=1).expect_output()
+    if trial.has(TORCH):
+        kept = twin.torch.reading("earlier output", first.run.y, "", first.run.output.source)
+        trial.expect(kept, exactly(first.output))
+    twin.call().expect_output()
+    twin.expect_state(PARAMETERS)

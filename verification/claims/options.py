@@ -6,17 +6,18 @@ import torch
 
 from verification.cases import Case, both_modes, each_rank
 from verification.claims.claim import CONVENTION, MATHS, ONE, TORCH_DOCS, Topic
+from verification.claims.mode import TRUTH_TABLE, expect_row
 from verification.claims.trial import Trial
 from verification.conventions import PARAMETERS
 from verification.subjects import paths
 from verification.subjects.driver import SWITCHED_OFF
-from verification.subjects.features import DROP_IN, MODULE, option
+from verification.subjects.features import DROP_IN, EVAL_WITH_GRAD, MODULE, TORCH, option
 
 topic = Topic(
     "options",
     TORCH_DOCS,
     "A model that uses the option gets a different layer from the one it asked for.",
-    explains=("options", "checkpoints_are_exchanged_with_torch", "second_order_gradients"),
+    explains=("options", "checkpoints_are_exchanged_with_torch"),
 )
 SETS = [off for count in (1, 2, 3) for off in combinations(SWITCHED_OFF, count)]
 
@@ -35,7 +36,7 @@ def expect_all(trial: Trial, case: Case) -> None:
 @topic.claim(
     MATHS,
     cases("affine"),
-    thin=3,
+    thin=5,
     needs=[option("affine")],
     fault="affine=False goes wrong",
     fix="Without scale and shift, return the normalised value and track statistics as before.",
@@ -48,7 +49,7 @@ def works_without_affine(trial: Trial, case: Case) -> None:
 @topic.claim(
     MATHS,
     cases("bias"),
-    thin=3,
+    thin=5,
     needs=[option("bias")],
     fault="bias=False goes wrong",
     fix="Apply the weight and the bias independently of each other.",
@@ -60,8 +61,8 @@ def works_without_bias(trial: Trial, case: Case) -> None:
 
 @topic.claim(
     MATHS,
-    cases("track_running_stats"),
-    thin=3,
+    [*cases("track_running_stats"), *(c.but(off=("track_running_stats",)) for c in TRUTH_TABLE)],
+    thin=7,
     needs=[option("track_running_stats")],
     statements=(13, 14),
     fault="track_running_stats=False goes wrong",
@@ -69,13 +70,18 @@ def works_without_bias(trial: Trial, case: Case) -> None:
 )
 def untracked_layer_uses_batch_statistics(trial: Trial, case: Case) -> None:
     """With track_running_stats=False, eval uses the batch's statistics, as training does."""
-    expect_all(trial, case)
+    if not case.variant:
+        expect_all(trial, case)
+    elif trial.has(TORCH, EVAL_WITH_GRAD):
+        expect_row(trial, case)
+    else:
+        trial.skip("it has no grad modes to vary")
 
 
 @topic.claim(
     MATHS,
     both_modes([Case((3, 4, 2, 3), off=off) for off in SETS if len(off) > 1]),
-    thin=3,
+    thin=5,
     fault="A combination of options goes wrong",
     fix="Let each option decide its own part only.",
 )

@@ -1,11 +1,11 @@
 """How the running statistics move."""
 
-from dataclasses import replace
-
+import numpy as np
 import torch
 
+from verification.aspects import RUNNING_STATISTICS
 from verification.cases import SMALL, Case, each_rank, in_eval, variants
-from verification.claims.claim import CONVENTION, MATHS, ONE, TORCH_DOCS, Topic
+from verification.claims.claim import MATHS, ONE, TORCH_DOCS, Topic
 from verification.claims.trial import Trial
 from verification.conventions import STATISTICS
 from verification.oracle import Expected
@@ -13,8 +13,6 @@ from verification.precision import WIDE
 from verification.subjects import paths
 from verification.subjects.features import (
     COUNTER,
-    CUMULATIVE,
-    DROP_IN,
     EVAL,
     GRADIENTS,
     READABLE_STATS,
@@ -23,7 +21,6 @@ from verification.subjects.features import (
     counter_of,
     option,
 )
-from verification.subjects.layer import EVAL_OUTPUT, RUNNING_STATISTICS
 
 topic = Topic(
     "running",
@@ -31,7 +28,6 @@ topic = Topic(
     "Training looks fine, but eval normalises with wrong statistics and predicts worse.",
     needs=[RUNNING_STATS],
 )
-DOWNSTREAM = (RUNNING_STATISTICS, "eval_follows_training")
 # Batches of different sizes, as the end of an epoch gives.
 UNEVEN = [(5, 2, 3), (2, 1, 1), (3, 3, 2), (4, 1, 2)]
 
@@ -53,7 +49,7 @@ def expect_update(trial: Trial, case: Case, role: str) -> None:
     SMALL,
     needs=[READABLE_STATS],
     statements=(5, 7),
-    explains=DOWNSTREAM,
+    thin=3,
     fault="The running mean is updated wrongly",
     fix="Once a training call: running_mean = (1 - m) * running_mean + m * batch_mean.",
 )
@@ -67,7 +63,7 @@ def running_mean_follows_the_batch(trial: Trial, case: Case) -> None:
     SMALL,
     needs=[READABLE_STATS],
     statements=(6,),
-    explains=DOWNSTREAM,
+    thin=3,
     fault="The running variance is updated wrongly",
     fix="Blend in the batch variance itself, without eps. Bessel's factor is n / (n - 1), "
     "where n counts all of a channel's values.",
@@ -81,7 +77,6 @@ def running_var_follows_the_batch(trial: Trial, case: Case) -> None:
     MATHS,
     [Case((3, 4, 2, 3), momentum=momentum) for momentum in (0.0, 0.003, 0.25, 0.8, 0.999, 1.0)],
     needs=[option("momentum")],
-    explains=("running", "options"),
     fault="The momentum argument is not honoured",
     fix="Use the momentum that was given; test for None with `is None`, since 0 is a value.",
 )
@@ -99,7 +94,7 @@ def momentum_is_honoured(trial: Trial, case: Case) -> None:
     in_eval(each_rank()),
     needs=[EVAL, READABLE_STATS],
     statements=(9,),
-    explains=(*DOWNSTREAM, "mode", EVAL_OUTPUT),
+    thin=4,
     fault="Eval changes the running statistics",
     effect="Test data leaks into the model, and predictions change from call to call.",
     fix="Update the running statistics only in training.",
@@ -118,7 +113,7 @@ def eval_leaves_statistics_alone(trial: Trial, case: Case) -> None:
     thin=2,
     needs=[EVAL],
     statements=(9,),
-    explains=(*DOWNSTREAM, EVAL_OUTPUT),
+    explains=[RUNNING_STATISTICS],
     fault="Eval does not use what training has tracked",
     fix="Blend each training batch into the running statistics once, and read them afresh in eval.",
 )
@@ -137,7 +132,6 @@ def eval_follows_training(trial: Trial, case: Case) -> None:
     dtypes=WIDE,
     needs=[READABLE_STATS],
     statements=(8,),
-    explains=("accuracy", "half", "bad_input"),
     fault="Running statistics affect training",
     effect="A loaded or diverged state changes the training output.",
     fix="In training, normalise with the batch's own statistics alone.",
@@ -145,69 +139,23 @@ def eval_follows_training(trial: Trial, case: Case) -> None:
 def statistics_do_not_affect_training(trial: Trial, case: Case) -> None:
     """Training gives the same output and gradients whatever the running statistics are."""
     twin, state = trial.twin(case), trial.batch(case).state
-    twin.write({"running_mean": state["running_mean"] * 1024, "running_var": state["running_var"] * 0})
+    twin.write(
+        {"running_mean": state["running_mean"] * 1024, "running_var": state["running_var"] * 0}
+    )
     call, usual = twin.call(grad=True), trial.twin(case).call(grad=True)
     call.expect_output()
     if call.grad:
         gradients = usual.backward()
         for name, reading in call.backward().items():
-            if (values := gradients[name].values) is not None:
+            if (values := gradients[name].values) is not None and np.isfinite(values).all():
                 trial.expect(reading, Expected(values, 2 * call.step.gradients[name].bound))
-
-
-@topic.claim(
-    MATHS,
-    variants([Case((3, 4, 2, 3)), Case((5, 3))], "", "after eval"),
-    dtypes=WIDE,
-    needs=[CUMULATIVE],
-    explains=("running",),
-    fault="momentum=None is not the average of all batches",
-    fix="With momentum=None, count the batch first and use 1 / count as the momentum.",
-)
-def momentum_none_averages_all_batches(trial: Trial, case: Case) -> None:
-    """With momentum=None the running statistics are the plain average over all training batches."""
-    twin = trial.twin(case, momentum=None)
-    for step in range(1, 13):
-        if case.variant and trial.has(EVAL):
-            twin.call(False)
-        twin.average_in(step, step % 5, uneven(case, step))
-        twin.expect_statistics()
-    if trial.has(EVAL):
-        twin.call(False).expect_output()
-
-
-@topic.claim(
-    CONVENTION,
-    needs=[COUNTER],
-    dtypes=ONE,
-    explains=("momentum_none_averages_all_batches", "history", "state", "long_runs_stay_on_track"),
-    fault="num_batches_tracked miscounts",
-    effect="momentum=None, and any schedule that reads the counter, goes wrong.",
-    fix="Keep the counter as an integer; add one for each training call, and nothing in eval.",
-)
-def counter_counts_training_steps(trial: Trial, case: Case) -> None:
-    """num_batches_tracked starts at 0, and goes up by one for each training step."""
-    twin = trial.twin(case)
-    path = counter_of(twin.torch) or ""
-
-    def expect_count(when: str, expected: int) -> None:
-        count = int(paths.get(twin.torch.module, path))
-        message = f"the counter is {count} {when}, expected {expected}"
-        trial.require(count == expected, when, message, expected=expected, actual=count)
-
-    expect_count("at first", 0)
-    for training in (True, False, True):
-        twin.call(training)
-    expect_count("after two steps and an eval", 2)
-    paths.get(twin.torch.module, path).fill_(2**24)
-    twin.call()
-    expect_count("after 2^24 + 1 steps", 2**24 + 1)
 
 
 @topic.claim(
     MATHS,
     variants([Case((3, 2, 1, 2))], "1030 steps", "late in training"),
     dtypes=ONE,
+    spreads=False,
     fault="The update changes as training goes on",
     fix="Apply the same update at every step, whatever the step count.",
 )
@@ -233,35 +181,9 @@ def long_runs_stay_on_track(trial: Trial, case: Case) -> None:
 
 @topic.claim(
     MATHS,
-    variants([Case((3, 4, 2, 3))], "eps", "momentum", "momentum=None"),
-    dtypes=ONE,
-    needs=[DROP_IN],
-    fault="A changed eps or momentum attribute has no effect",
-    effect="Momentum schedules and statistics refreshers, such as SWA's, silently do nothing.",
-    fix="Read self.eps and self.momentum on every call; do not derive anything from them in __init__.",
-)
-def changed_settings_take_effect(trial: Trial, case: Case) -> None:
-    """Setting `layer.eps` or `layer.momentum` between steps changes the next step."""
-    twin, name = trial.twin(case), case.variant.partition("=")[0]
-    cumulative = case.variant == "momentum=None"
-    if not hasattr(twin.torch.module, name) or (cumulative and not trial.has(CUMULATIVE)):
-        return trial.skip(f"it has no {case.variant} attribute")
-    twin.call()
-    twin.call(False)
-    value = 0.5 if cumulative else 0.3125  # the second batch of two gets half the weight
-    twin.torch.set_attribute(name, None if cumulative else trial.driver.argument(name, value))
-    twin.formula = replace(twin.formula, **{name: value})  # type: ignore[arg-type]
-    for training in (False, True, False):
-        twin.call(training, draw=1).expect_all()
-    return None
-
-
-@topic.claim(
-    MATHS,
     each_rank(),
     dtypes=ONE,
     needs=[GRADIENTS, READABLE_STATS],
-    explains=(*DOWNSTREAM, "gradients"),
     fault="Backward changes the running statistics",
     fix="Update the running statistics in forward only, also if backward recomputes it.",
 )

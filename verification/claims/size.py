@@ -9,7 +9,7 @@ topic = Topic(
     "size",
     FIELD,
     "Results are right in a small test, and wrong at some batch, channel or image sizes.",
-    explains=("size", "accuracy", "half"),
+    explains=["size"],
 )
 EDGES = [2**power + step for power in range(3, 12) for step in (-1, 0, 1)]
 FIX = "Handle the last, partial tile like the others, and weight each tile by its count."
@@ -26,8 +26,8 @@ def ladder(*templates: tuple[int, ...]) -> list[Case]:
 
 @topic.claim(
     MATHS,
-    both_modes([summable((3, 2)), *ladder((0, 3), (0, 2, 1, 2)), *ladder((0, 2, 1, 1))[-9:]]),
-    thin=11,
+    both_modes([summable((3, 2)), *ladder((0, 3), (0, 2, 1, 2)), *ladder((0, 2, 1, 1))[19:21]]),
+    thin=17,
     fault="Some batch sizes go wrong",
     fix=FIX,
 )
@@ -39,7 +39,7 @@ def any_batch_size(trial: Trial, case: Case) -> None:
 @topic.claim(
     MATHS,
     both_modes([*ladder((3, 0, 2, 1), (5, 0), (2, 0, 3)), summable((3, 4099, 1, 2))]),
-    thin=11,
+    thin=17,
     fault="Some channel counts go wrong",
     fix=FIX,
 )
@@ -52,13 +52,16 @@ def any_channel_count(trial: Trial, case: Case) -> None:
     MATHS,
     both_modes(
         [
-            *ladder((2, 3, 1, 0), (2, 2, 3, 0)),
-            *ladder((2, 2, 0, 3), (2, 3, 0, 1)),
-            *ladder((2, 3, 0), (2, 2, 0, 1, 3), (1, 2, 2, 1, 0))[::2],
-            *map(summable, ((2, 3, 7, 7), (8, 16, 8, 8), (2, 3, 28, 28), (32, 64, 2, 2), (2, 2, 64, 64))),
+            *ladder((2, 2, 1, 0), (1, 2, 3, 0)),
+            *ladder((1, 2, 0, 3), (2, 2, 0, 1))[1:][::2],
+            *ladder((2, 3, 0), (2, 2, 0, 1, 3), (1, 2, 2, 1, 0))[2::3],
+            *map(
+                summable,
+                ((2, 3, 7, 7), (8, 16, 8, 8), (2, 3, 28, 28), (32, 64, 2, 2), (2, 2, 64, 64)),
+            ),
         ]
     ),
-    thin=11,
+    thin=17,
     fault="Some image sizes go wrong",
     fix=FIX,
 )

@@ -32,6 +32,7 @@ topic = Topic(
     "A model that was saved, copied or moved is not the one that was trained.",
     explains=("state",),
     needs=[OWN_STATE],
+    spreads=False,
 )
 CASE = Case((3, 4, 2, 3))
 
@@ -59,7 +60,7 @@ def expect_same_layer(twin: Twin) -> None:
     fault="Instances share state",
     effect="Every such layer in a model overwrites the others' statistics or parameters.",
     fix="Create each tensor in __init__, not on the class or as a default argument.",
-    explains=("running", "mode", "convention", "gradients", "options", "bad_input"),
+    spreads=True,
 )
 def instances_share_nothing(trial: Trial, case: Case) -> None:
     """Building, training and changing one layer leaves another alone."""
@@ -99,6 +100,7 @@ def changed_state_takes_effect(trial: Trial, case: Case) -> None:
     variants(each_rank(), "into a new layer", "into a layer in use"),
     thin=5,
     needs=[CHECKPOINTS],
+    explains=["checkpoints_are_exchanged_with_torch"],
     fault="Saving and loading loses state",
     effect="A reloaded model predicts with other statistics or parameters than it was saved with.",
     fix="Hold the statistics with register_buffer and the parameters as nn.Parameter.",
@@ -172,7 +174,9 @@ def copies_are_independent(trial: Trial, case: Case) -> None:
     original = used(trial, case)
     if case.variant == "pickle" and not _importable(original.torch.module):
         return trial.skip("its class is local, so nothing can pickle it")
-    duplicate = copy.deepcopy if case.variant == "deepcopy" else lambda m: pickle.loads(pickle.dumps(m))
+    duplicate = (
+        copy.deepcopy if case.variant == "deepcopy" else lambda m: pickle.loads(pickle.dumps(m))
+    )
     twin = original.of(original.torch.copied(case.variant, duplicate))
     original.torch.unscriptable()
     original.write(trial.batch(case, 1).state)

@@ -61,7 +61,9 @@ class Trial:
         """Whether another claim passes, so that this one can steer clear of its fault."""
         if claim not in self._holds:
             other = Trial(claim, self.profile, self.precision, self.device, self.seed)
-            self._holds[claim] = self.has(*claim.needs) and not other.run(other.cases()[:2]).failures
+            self._holds[claim] = (
+                self.has(*claim.needs) and not other.run(other.cases()[:2]).failures
+            )
         return self._holds[claim]
 
     def cases(self) -> list[Case]:
@@ -80,7 +82,8 @@ class Trial:
             fitted = [
                 case
                 for number, case in enumerate(fitted)
-                if "float32" not in case.dtypes or (case.size <= LARGE and (number - turn) % thin == 0)
+                if "float32" not in case.dtypes
+                or (case.size <= LARGE and (number - turn) % thin == 0)
             ] or fitted[:1]
         return sorted({case.name: case for case in fitted}.values(), key=lambda case: case.size)
 
@@ -162,7 +165,9 @@ class Trial:
             lines=list(layer.lines or ()) if isinstance(layer, TorchLayer) else [],
         )
 
-    def require(self, holds: object, quantity: str, message: str, aspect: str = "", **values: Any) -> None:
+    def require(
+        self, holds: object, quantity: str, message: str, aspect: str = "", **values: Any
+    ) -> None:
         """A yes-or-no comparison; `message` says what is wrong if the answer is no."""
         self.comparisons += 1
         if not holds:

@@ -26,7 +26,9 @@ class Twin:
     def __init__(self, trial: "Trial", case: Case, layer: Layer, fresh: bool) -> None:
         self.trial, self.case, self.layer = trial, case, layer
         self.formula, self.arithmetic = trial.formula(case), trial.arithmetic(case)
-        self.has_statistics = "track_running_stats" not in case.off and trial.has(features.RUNNING_STATS)
+        self.has_statistics = "track_running_stats" not in case.off and trial.has(
+            features.RUNNING_STATS
+        )
         self.tracks = self.has_statistics
         start = {role: trial.profile.start(role) for role in ROLES}
         start |= {"weight": 1.0} if "affine" in case.off else {}

@@ -124,7 +124,9 @@ class EvalStep(Step):
         dx = self.dy * (self.weight * self.inverse)
         term_error = np.abs(self.dy) * (self.sum_error * self.size + self.normalised_error)
         return {
-            "input": self.per_element(dx, np.abs(dx) * (4 * self.arithmetic.operation + self.drift)),
+            "input": self.per_element(
+                dx, np.abs(dx) * (4 * self.arithmetic.operation + self.drift)
+            ),
             "weight": self.per_channel(
                 self.count * average(self.dy * self.normalised), self.count * average(term_error)
             ),
@@ -187,7 +189,10 @@ class TrainingStep(Step):
             state.running_mean, state.mean_error, self.mean[:, 0], self.mean_error[:, 0]
         )
         var, var_error = self._blend(
-            state.running_var, state.var_error, bessel * self.var[:, 0], bessel * self.var_error[:, 0]
+            state.running_var,
+            state.var_error,
+            bessel * self.var[:, 0],
+            bessel * self.var_error[:, 0],
         )
         return replace(
             state, running_mean=mean, running_var=var, mean_error=mean_error, var_error=var_error
@@ -252,7 +257,9 @@ class TrainingStep(Step):
         covariance_size = average(v_size * dy_size) + average(v_size) * average(dy_size)
         p_size, q_size = average(v_size * h_size), average(dy_size * h_size)
         dx_size = h_size * (bend * p_size * q_size + slope * covariance_size)
-        dx_size += slope * (q_size * (v_size + average(v_size)) + p_size * (dy_size + average(dy_size)))
+        dx_size += slope * (
+            q_size * (v_size + average(v_size)) + p_size * (dy_size + average(dy_size))
+        )
         scale, total = self.weight * self.inverse**2, self.count * self.inverse
         return {
             "input": self.per_element(scale * dx, error * np.abs(scale) * dx_size),

@@ -22,6 +22,14 @@ def invalidate(folder: Path) -> None:
         raise UsageError(f"cannot write to {folder}: {error.strerror}") from error
 
 
+def prepare() -> None:
+    """Do the imports and template compilation that `write` needs."""
+    from verification.report import page, replay
+
+    page.compile_templates()
+    replay.page_and_junit(results_module.blank())
+
+
 def _measurements(folder: Path) -> Record:
     with suppress(UsageError):
         old = results_module.load(folder)

@@ -1,6 +1,7 @@
 """The part of the page above pytest-html's log."""
 
 from collections import defaultdict
+from functools import cache
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -22,15 +23,26 @@ SIGNS = {
 }
 
 
-def render(results: Record) -> str:
+@cache
+def compile_templates() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(TEMPLATES),
-        autoescape=True,
+        autoescape=jinja2.select_autoescape(["html"]),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
     environment.filters |= {"words": wording.words, "ratio": _ratio}
+    for name in environment.list_templates(["html"]):
+        environment.get_template(name)
+    return environment
+
+
+def claim_reference(catalogue: list[Record]) -> str:
+    return compile_templates().get_template("claims.md").render(claims=catalogue).rstrip()
+
+
+def render(results: Record) -> str:
     plots: Any = None
     if results["experiments"] or results["benchmarks"]:
         from verification.report import plots  # matplotlib is slow to import
@@ -39,16 +51,27 @@ def render(results: Record) -> str:
     columns.sort(key=lambda column: names.index(column[0]))
     cells = _cells(results["checks"])
     checked = {claim for _, claim, _ in cells}
-    return environment.get_template("page.html").render(
-        results=results,
-        wording=wording,
-        signs=SIGNS,
-        plots=plots,
-        columns=columns,
-        cells=cells,
-        claims={claim["name"]: claim for claim in results["claims"] if claim["name"] in checked},
-        gaps={name: wording.gaps([c for c in results["checks"] if c["subject"] == name]) for name in names},
-        statements=[list(group) for _, group in groupby(results["statements"], lambda s: s["id"])],
+    return (
+        compile_templates()
+        .get_template("page.html")
+        .render(
+            results=results,
+            wording=wording,
+            signs=SIGNS,
+            plots=plots,
+            columns=columns,
+            cells=cells,
+            claims={
+                claim["name"]: claim for claim in results["claims"] if claim["name"] in checked
+            },
+            gaps={
+                name: wording.gaps([c for c in results["checks"] if c["subject"] == name])
+                for name in names
+            },
+            statements=[
+                list(group) for _, group in groupby(results["statements"], lambda s: s["id"])
+            ],
+        )
     )
 
 
@@ -68,10 +91,18 @@ def _cells(checks: list[Record]) -> dict[tuple[str, str, str], Record]:
             "status": decisive["status"],
             "reason": decisive["reason"],
             "ratio": max(ratios, default=None),
-            "problems": [c for c in group if c["status"] not in ("passed", "not_applicable", "not_run")],
+            "problems": [
+                c for c in group if c["status"] not in ("passed", "not_applicable", "not_run")
+            ],
         }
     return cells
 
 
 def _ratio(value: float | None) -> str:
-    return "" if value is None else "∞" if value >= 1e99 else f"{value:.2g}".replace("e+0", "e").replace("e+", "e")
+    return (
+        ""
+        if value is None
+        else "∞"
+        if value >= 1e99
+        else f"{value:.2g}".replace("e+0", "e").replace("e+", "e")
+    )

@@ -19,9 +19,26 @@ from verification.results import Record, fails_gate, is_missing
 def page_and_junit(results: Record) -> tuple[bytes, bytes]:
     with tempfile.TemporaryDirectory() as folder:
         html, junit = Path(folder, "conformance.html"), Path(folder, "junit.xml")
-        arguments = ["-p", "no:terminal", "-p", "no:faulthandler", "-o", "junit_suite_name=bnverify"]
-        arguments += ["-p", "pytest_metadata.plugin", "-p", "pytest_html.plugin", "--self-contained-html"]
-        arguments += [f"--html={html}", f"--css={page.TEMPLATES / 'page.css'}", f"--junitxml={junit}"]
+        arguments = [
+            "-p",
+            "no:terminal",
+            "-p",
+            "no:faulthandler",
+            "-o",
+            "junit_suite_name=bnverify",
+        ]
+        arguments += [
+            "-p",
+            "pytest_metadata.plugin",
+            "-p",
+            "pytest_html.plugin",
+            "--self-contained-html",
+        ]
+        arguments += [
+            f"--html={html}",
+            f"--css={page.TEMPLATES / 'page.css'}",
+            f"--junitxml={junit}",
+        ]
         run_pytest(arguments, [Replay(results)])
         return html.read_bytes(), junit.read_bytes()
 
@@ -54,7 +71,9 @@ class Replay:
         absent = set()
         for check in self.results["checks"]:
             subject, text = slug(check["subject"]), f"{check['status']}: {check['reason']}"
-            name = f"{subject}::" + "{}[{}-{}]".format(*(slug(check[k]) for k in ("claim", "device", "dtype")))
+            name = f"{subject}::" + "{}[{}-{}]".format(
+                *(slug(check[k]) for k in ("claim", "device", "dtype"))
+            )
             if "smallest" in check:
                 text += "\n{case}: {message}\n".format(**check["smallest"]) + check["rerun"]
             if fails_gate(check, self.results["strict"]):
@@ -68,7 +87,12 @@ class Replay:
             elif check["status"] in ("passed", "fixed"):
                 yield name, "call", "passed", ""
             else:
-                yield name, "call", "skipped" if check["status"] == "not_applicable" else "xfailed", text
+                yield (
+                    name,
+                    "call",
+                    "skipped" if check["status"] == "not_applicable" else "xfailed",
+                    text,
+                )
         if self.results["verdict"] == "incomplete":
             yield "run::is_complete", "setup", "failed", self.results["unfinished"] or "incomplete"
 

@@ -15,8 +15,12 @@ def summary(results: Record, page: Path, brief: bool = False) -> list[str]:
     lines = []
     for subject in results["subjects"]:
         checks = [check for check in results["checks"] if check["subject"] == subject["name"]]
-        lines.append(f"{subject['name']}: {wording.words(subject['verdict']).upper()}  ({wording.counts(subject)})")
-        if foreign := next((f for f in subject["findings"] if f["claim"] == "is_a_batch_norm"), None):
+        lines.append(
+            f"{subject['name']}: {wording.words(subject['verdict']).upper()}  ({wording.counts(subject)})"
+        )
+        if foreign := next(
+            (f for f in subject["findings"] if f["claim"] == "is_a_batch_norm"), None
+        ):
             lines.append(f"  {foreign['title']}: {foreign['message']}.")
             continue
         if not brief and subject["driven"]:
@@ -46,14 +50,19 @@ def _profile(subject: Record, convention: str) -> list[str]:
     ]
     rows = wording.fingerprint_rows(subject, convention)
     lines.append(f"    {'':23}{'yours':17}{convention}")
-    lines += [f"  {'≠' if differs else ' '} {name:23}{own:17}{wanted}" for name, own, wanted, differs in rows]
+    lines += [
+        f"  {'≠' if differs else ' '} {name:23}{own:17}{wanted}"
+        for name, own, wanted, differs in rows
+    ]
     return lines + [f"  {'; '.join(found)}" for found in [wording.translation(subject)] if found]
 
 
 def _findings(findings: list[Record]) -> list[str]:
     lines, new = [], [finding for finding in findings if finding["status"] == "violated"]
     for number, finding in enumerate(new, 1):
-        lines.append(f"  {number}. {finding['title']} [{wording.KINDS[finding['kind']]}: {finding['claim']}]")
+        lines.append(
+            f"  {number}. {finding['title']} [{wording.KINDS[finding['kind']]}: {finding['claim']}]"
+        )
         if number <= MOST_FINDINGS:
             lines.append(f"     {finding['message']}")
         if len(new) <= 3:

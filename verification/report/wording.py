@@ -33,12 +33,19 @@ def fingerprint_rows(subject: Record, convention: str) -> list[tuple[str, str, s
         ("channel_axis", "channel axis"),
     ):
         if found[name] is not None or name != "momentum_weights":
-            rows.append((label, words(found[name]), words(wanted[name]), found[name] != wanted[name]))
+            rows.append(
+                (label, words(found[name]), words(wanted[name]), found[name] != wanted[name])
+            )
     switches = wanted["mode_switches"]
     switch = words(switches[0]) if len(switches) == 1 else "any explicit one"
-    rows.append(("mode switch", words(found["mode_switch"]), switch, found["mode_switch"] not in switches))
+    rows.append(
+        ("mode switch", words(found["mode_switch"]), switch, found["mode_switch"] not in switches)
+    )
     initial = [found.get("initial", {}).get(role) for role in INITIAL_STATE]
-    own, usual = (", ".join("?" if v is None else f"{v:g}" for v in values) for values in (initial, INITIAL_STATE.values()))
+    own, usual = (
+        ", ".join("?" if v is None else f"{v:g}" for v in values)
+        for values in (initial, INITIAL_STATE.values())
+    )
     return [*rows, ("w, b, mean, var start", own, usual, own != usual)]
 
 
@@ -89,5 +96,7 @@ def alike(statements: list[Record]) -> list[Record]:
     """One row for the subjects on which a statement came out the same."""
     rows: dict[tuple[str, ...], list[Record]] = defaultdict(list)
     for statement in statements:
-        rows[tuple(statement[k] for k in ("outcome", "predicted", "measured", "note"))].append(statement)
+        rows[tuple(statement[k] for k in ("outcome", "predicted", "measured", "note"))].append(
+            statement
+        )
     return [same[0] | {"subject": ", ".join(s["subject"] for s in same)} for same in rows.values()]

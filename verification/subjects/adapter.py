@@ -6,15 +6,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from verification.aspects import gradient_aspect, output_aspect
 from verification.precision import Array, Precision
-from verification.subjects.layer import (
-    Layer,
-    Reading,
-    Run,
-    check_result,
-    gradient_aspect,
-    output_aspect,
-)
+from verification.subjects.layer import Layer, Reading, Run, check_result
 
 
 class Adapter(ABC):

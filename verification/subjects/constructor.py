@@ -11,7 +11,13 @@ from verification.subjects.subject import OPTIONS, Subject
 
 SPELLINGS = {"epsilon": "eps", "decay": "momentum"} | {option: option for option in OPTIONS}
 # For an option that the constructor requires. These are guesses, and are shown as such.
-STAND_INS = {"eps": 1e-5, "momentum": 0.1, "affine": True, "bias": True, "track_running_stats": True}
+STAND_INS = {
+    "eps": 1e-5,
+    "momentum": 0.1,
+    "affine": True,
+    "bias": True,
+    "track_running_stats": True,
+}
 
 SIZES: dict[str, Callable[[int, int], Any]] = {
     "C": lambda channels, rank: channels,
@@ -56,7 +62,9 @@ class Constructor:
     def options(self) -> dict[str, str]:
         """Our name for each option that it takes, to its own."""
         if self.subject.options is not None:
-            return {o: name for o, name in self.subject.options.items() if name not in self.subject.args}
+            return {
+                o: name for o, name in self.subject.options.items() if name not in self.subject.args
+            }
         found = {SPELLINGS[name]: name for name in self.parameters if name in SPELLINGS}
         if is_adapter(self.subject.layer):
             found.pop("dtype", None)
@@ -68,7 +76,9 @@ class Constructor:
 
     def default(self, name: str | None) -> Any:
         parameter = self.parameters.get(name or "")
-        return None if parameter is None or parameter.default is parameter.empty else parameter.default
+        return (
+            None if parameter is None or parameter.default is parameter.empty else parameter.default
+        )
 
     def unexplained_floats(self) -> list[str]:
         """Parameters that could be eps or momentum under another name."""

@@ -95,7 +95,10 @@ def _score(rig: Rig) -> tuple[int, int, int]:
 def _with_forwarded_options(rig: Rig) -> Rig:
     """Add torch's options where `**kwargs` hands them on to something that checks its keywords."""
     constructor = Constructor(rig.driver.subject)
-    if not constructor.takes(inspect.Parameter.VAR_KEYWORD) or rig.driver.subject.options is not None:
+    if (
+        not constructor.takes(inspect.Parameter.VAR_KEYWORD)
+        or rig.driver.subject.options is not None
+    ):
         return rig
 
     def accepts(name: str, value: object) -> bool:
@@ -106,7 +109,9 @@ def _with_forwarded_options(rig: Rig) -> Rig:
 
     if accepts("no_such_option", True):
         return rig
-    forwarded = {o: o for o, v in STAND_INS.items() if o not in constructor.pinned and accepts(o, v)}
+    forwarded = {
+        o: o for o, v in STAND_INS.items() if o not in constructor.pinned and accepts(o, v)
+    }
     return replace(rig, driver=replace(rig.driver, options=forwarded | dict(rig.driver.options)))
 
 

@@ -67,7 +67,9 @@ def _switches(rig: Rig) -> bool:
             except LayerError:  # it does switch, into a mode that is broken
                 return True
         else:
-            training, evaluating = (rig.batch_dependence(m, grad_mode=grad_mode) for m in (True, False))
+            training, evaluating = (
+                rig.batch_dependence(m, grad_mode=grad_mode) for m in (True, False)
+            )
             if training > 0.1 and evaluating < training / 4:
                 return True
     return False

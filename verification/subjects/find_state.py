@@ -51,7 +51,9 @@ def _roles(rig: Rig) -> dict[str, str]:
         elif moves and differ(_after_training(rig, x, path)[path], trained[path]):
             unused.append(path)  # it remembers its old value, so it is no copy of the last batch's
     for path in unused:
-        follows_sign = np.abs(trained[path] - mirrored[path]).max() > np.abs(trained[path] - 1).max()
+        follows_sign = (
+            np.abs(trained[path] - mirrored[path]).max() > np.abs(trained[path] - 1).max()
+        )
         roles.setdefault("running_mean" if follows_sign else "running_var", path)
     return roles
 

@@ -66,7 +66,9 @@ class Probes:
         self.rig, self.has_eval, self.wanted = rig, has_eval, wanted
         self.constructor = Constructor(rig.driver.subject)
         self.arithmetic = oracle.Arithmetic(rig.precision)
-        self.noise = max(rig.precision.data.roundoff, 2.0**-24) * (4 if rig.precision.is_half else 16)
+        self.noise = max(rig.precision.data.roundoff, 2.0**-24) * (
+            4 if rig.precision.is_half else 16
+        )
         self.readable = all(role in rig.driver.roles for role in STATISTICS)
         self.signs = np.ones_like(rig.x)
         self.signs[1::2] = -1
@@ -94,7 +96,9 @@ class Probes:
         name, driver = self.rig.driver.options.get(option), self.rig.driver
         pinned = self.constructor.pinned.get(option)
         values = [pinned, driver.defaults.get(option), self.constructor.default(name)]
-        values += [self.constructor.default(other) for other in self.constructor.unexplained_floats()]
+        values += [
+            self.constructor.default(other) for other in self.constructor.unexplained_floats()
+        ]
         return [value for value in values if isinstance(value, float)]
 
     def neutral(self, rig: Rig | None = None, **options: Any) -> Layer:
@@ -206,7 +210,10 @@ class Probes:
         variances = [variance for variance, (_, var_fits) in fits.items() if var_fits]
         if not any(mean_fits for mean_fits, _ in fits.values()):
             return None
-        return {"momentum": momentum, "running_variance": variances[0] if len(variances) == 1 else None}
+        return {
+            "momentum": momentum,
+            "running_variance": variances[0] if len(variances) == 1 else None,
+        }
 
     def predicts_statistics(self, momentum: float, variance: str) -> tuple[bool, bool]:
         formula = replace(self.formula, momentum=momentum, running_variance=variance)
@@ -234,4 +241,6 @@ class Probes:
     def ignores_eps(self) -> bool:
         small = self.rig.x / 8
         with_it = output(self.neutral(eps=UNUSUAL), small, True)
-        return bool(np.array_equal(by_channel(with_it), by_channel(output(self.neutral(), small, True))))
+        return bool(
+            np.array_equal(by_channel(with_it), by_channel(output(self.neutral(), small, True)))
+        )

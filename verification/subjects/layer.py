@@ -8,16 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from verification.aspects import RUNNING_STATISTICS, output_aspect
 from verification.errors import describe
 from verification.precision import Array, Precision
 from verification.subjects import global_state
-
-# The aspects of a layer that a reading belongs to. Findings use them to tell cause from effect.
-TRAINING_OUTPUT = "training output"
-EVAL_OUTPUT = "eval output"
-RUNNING_STATISTICS = "running statistics"
-TRAINING_GRADIENTS = "training gradients"
-EVAL_GRADIENTS = "eval gradients"
 
 
 class LayerError(Exception):
@@ -105,14 +99,6 @@ class Layer(ABC):
 
     def from_own_axis(self, values: Array) -> Array:
         return values if self.channel_axis == 1 else np.moveaxis(values, -1, 1)
-
-
-def output_aspect(training: bool) -> str:
-    return TRAINING_OUTPUT if training else EVAL_OUTPUT
-
-
-def gradient_aspect(training: bool) -> str:
-    return TRAINING_GRADIENTS if training else EVAL_GRADIENTS
 
 
 def check_result(y: Any, kind: type, shape: tuple[int, ...], training: bool) -> None:

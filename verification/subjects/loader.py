@@ -61,7 +61,9 @@ def _import(where: str) -> ModuleType:
     arguments, sys.argv = sys.argv, [where]  # a demo in the file may parse them
     try:
         with global_state.kept(set()):
-            return _import_file(Path(where).resolve()) if is_file else importlib.import_module(where)
+            return (
+                _import_file(Path(where).resolve()) if is_file else importlib.import_module(where)
+            )
     except UsageError:
         raise
     except (Exception, SystemExit) as error:

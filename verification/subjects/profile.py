@@ -107,7 +107,9 @@ def _why_no_batch_norm(rig: Rig) -> str:
     if rig.batch_dependence(True) > 1e-3 or np.isnan(rig.batch_dependence(True)):
         return ""
     nudged = rig.x
-    nudged[:, :, ...] = np.where(np.arange(nudged.size).reshape(nudged.shape) == 0, nudged, nudged * 3 - 8)
+    nudged[:, :, ...] = np.where(
+        np.arange(nudged.size).reshape(nudged.shape) == 0, nudged, nudged * 3 - 8
+    )
     first, second = (output(rig.levelled(), x, True).flat[:1] for x in (rig.x, nudged))
     if differ(first, second):
         return "it normalises each sample by itself, not across the batch"

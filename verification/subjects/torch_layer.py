@@ -10,18 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from verification.aspects import gradient_aspect, output_aspect
 from verification.conventions import PARAMETERS
 from verification.precision import Array, Precision
 from verification.subjects import paths
-from verification.subjects.layer import (
-    BadResult,
-    Layer,
-    Reading,
-    Run,
-    check_result,
-    gradient_aspect,
-    output_aspect,
-)
+from verification.subjects.layer import BadResult, Layer, Reading, Run, check_result
 from verification.subjects.placement import Placed, to_array
 from verification.subjects.subject import Switch
 
@@ -65,8 +58,9 @@ class TorchLayer(Layer):
         return paths.get(self.module, self.roles[role])
 
     def place(self, values: Array, layout: str = "contiguous", dtype: Any = None) -> Placed:
-        own = self.to_own_axis(values) if values.ndim > 1 else values
-        return Placed(own, dtype or self.data_dtype, self.device, layout)
+        if layout == "expanded_last" and self.channel_axis == -1 and values.ndim > 2:
+            layout = "expanded_inner"  # the same axis, once the channels stand behind it
+        return Placed(self.to_own_axis(values), dtype or self.data_dtype, self.device, layout)
 
     def cast(self) -> None:
         """Move the layer to its device and dtype, as its user would."""
@@ -105,7 +99,9 @@ class TorchLayer(Layer):
             self.note(f"{source} = {{}}.requires_grad_({old.requires_grad})", placed)
         else:
             (old.data if self.through_data else old).copy_(placed.tensor())
-            self.note(f"with torch.no_grad(): {source}{'.data' * self.through_data}.copy_({{}})", placed)
+            self.note(
+                f"with torch.no_grad(): {source}{'.data' * self.through_data}.copy_({{}})", placed
+            )
 
     def _missed_by_casts(self, path: str, tensor: torch.Tensor) -> bool:
         if tensor.dtype == self.state_dtype and tensor.device.type == self.device:
@@ -120,7 +116,9 @@ class TorchLayer(Layer):
         if isinstance(tensor, torch.Tensor):
             placed = Placed(to_array(tensor).ravel(), tensor.dtype, self.device, layout)
             tensor.data = placed.tensor().view(tensor.shape)
-            self.note(f"{self.source(self.roles[role])}.data = {{}}.view{tuple(tensor.shape)}", placed)
+            self.note(
+                f"{self.source(self.roles[role])}.data = {{}}.view{tuple(tensor.shape)}", placed
+            )
 
     def set_attribute(self, path: str, value: Any) -> None:
         with self.calling(f"setting {path}"):
@@ -197,7 +195,10 @@ class TorchLayer(Layer):
         return self.gradients(run)
 
     def backpropagate(
-        self, runs: Sequence[tuple[Run, Array]], layout: str = "contiguous", keep_graph: bool = False
+        self,
+        runs: Sequence[tuple[Run, Array]],
+        layout: str = "contiguous",
+        keep_graph: bool = False,
     ) -> None:
         """One backward pass through all the runs. Gradients add to those already there."""
         aspect = gradient_aspect(runs[0][0].training)
@@ -277,6 +278,3 @@ class TorchLayer(Layer):
 
 def _variable(run: Run) -> str:
     return run.output.source.partition(".")[0]
-
-
-

@@ -39,10 +39,14 @@ class FlaxAdapter(Adapter):
     def set_state(self, state: dict[str, np.ndarray]) -> None:
         for path, node in nnx.iter_graph(self.layer):
             if isinstance(node, nnx.Variable) and _name(path) in state:
-                node.set_value(jnp.asarray(state[_name(path)].reshape(node.shape).astype(node.dtype)))
+                node.set_value(
+                    jnp.asarray(state[_name(path)].reshape(node.shape).astype(node.dtype))
+                )
 
     def gradients(self, x: np.ndarray, dy: np.ndarray, training: bool) -> dict[str, np.ndarray]:
-        parameters, dx = _gradients(self.layer, x.astype(np.float32), dy.astype(np.float32), training)
+        parameters, dx = _gradients(
+            self.layer, x.astype(np.float32), dy.astype(np.float32), training
+        )
         return {"input": np.asarray(dx), **_by_name(parameters)}
 
     def save(self) -> Any:
