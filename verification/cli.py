@@ -161,9 +161,9 @@ def parser() -> argparse.ArgumentParser:
     add(
         "--rounds",
         type=at_least(1),
-        default=15,
+        default=7,
         metavar="N",
-        help="interleaved rounds (default: 15)",
+        help="interleaved rounds (default: 7)",
     )
     return top
 

@@ -3,6 +3,7 @@
 import sys
 from argparse import Namespace
 from itertools import groupby
+from typing import Any
 
 from tqdm import tqdm
 
@@ -10,6 +11,7 @@ from verification import known, results
 from verification import report as files
 from verification.errors import UsageError
 from verification.recorder import clashing_targets
+from verification.report import tables
 from verification.report.terminal import summary
 from verification.request import BUNDLED, Request, constructor_arguments
 from verification.results import EXIT_STATUS, Record
@@ -95,8 +97,51 @@ def report(options: Namespace) -> int:
 
 
 def experiment(options: Namespace) -> int:
-    raise NotImplementedError
+    from verification.experiment import data, run
+
+    files.existing(options.out)  # refuse a damaged folder before the work, not after
+    arrays = data.load(options.data)
+    if not (layers := _measured_layers(options)):
+        return EXIT_STATUS["incomplete"]
+    record = run.run(
+        layers, arrays, options.device, options.epochs, options.batch_size, options.seeds
+    )
+    outcomes = [
+        f"statement {s['id']}, {s['subject']}: {s['outcome']} ({s['measured']})"
+        for s in record["statements"]
+    ]
+    return _add(
+        "experiments",
+        record,
+        [*tables.aligned(tables.experiment(record)), *sorted(outcomes)],
+        options,
+    )
 
 
 def bench(options: Namespace) -> int:
-    raise NotImplementedError
+    from verification.bench import run
+
+    files.existing(options.out)
+    if not (layers := _measured_layers(options)):
+        return EXIT_STATUS["incomplete"]
+    record = run.run(layers, options.device, options.rounds)
+    legend = "Ratios to torch's time. In brackets: the memory kept for backward, in inputs."
+    return _add("benchmarks", record, [*tables.aligned(tables.benchmark(record)), legend], options)
+
+
+def _measured_layers(options: Namespace) -> dict[str, Any]:
+    from verification.measured import profiles
+    from verification.target import is_available
+
+    if not is_available(options.device):
+        print("bnverify: not run: there is no GPU here", file=sys.stderr)
+        return {}
+    return profiles(options.targets, options.arg, options.device, options.threads)
+
+
+def _add(key: str, record: Record, lines: list[str], options: Namespace) -> int:
+    """Put the record on the folder's page, in place of an earlier one with its label."""
+    found = files.existing(options.out)
+    found[key] = [*(old for old in found[key] if old["label"] != record["label"]), record]
+    print("\n".join([record["label"], *lines, f"report: {files.write(found, options.out)}"]))
+    return 0

@@ -25,8 +25,9 @@ def judge(trial: Trial, target: Target, record: dict[str, Any]) -> dict[str, Any
     entries = [entry for entry in target.known if entry.applies(record, torch.__version__)]
     outcome = {"ratio": min(trial.worst_ratio, INFINITE_RATIO), "status": "passed", "reason": ""}
     if not trial.failures:
-        fixed = entries and not target.request.cases
-        return outcome | ({"status": "fixed", "reason": entries[0].reason} if fixed else {})
+        names = [case.name for case in trial.cases_run]
+        fixed = [entry for entry in entries if trial.claim.cases is PLAIN or entry.concerns(names)]
+        return outcome | ({"status": "fixed", "reason": fixed[0].reason} if fixed else {})
 
     failures = list(trial.failures.values())
     verdicts = {f.id: ("known", entry.reason) for f in failures if (entry := _covering(entries, f))}

@@ -40,6 +40,12 @@ class Entry:
             and same_subject(self.subject, check["subject"])
         )
 
+    def concerns(self, case_names: Collection[str]) -> bool:
+        """Whether it lists any of these cases. Not every dtype runs every case."""
+        patterns = [pattern for listed in (self.cases or {}).values() for pattern in listed]
+        cases = [pattern.partition(": ")[0] for pattern in patterns]
+        return not cases or any(fnmatchcase(name, case) for name in case_names for case in cases)
+
     def covers(self, case: str, kind: str) -> bool:
         if self.cases is None:
             return True

@@ -18,6 +18,17 @@ STATUSES = (
     *("fixed", "passed", "not_applicable", "not_run"),
 )
 EXIT_STATUS = {"deviates": 1, "incomplete": 3, "conforms_with_exceptions": 0, "conforms": 0}
+CHECK_KEYS = {
+    "subject",
+    "claim",
+    "level",
+    "device",
+    "dtype",
+    "status",
+    "ratio",
+    "reason",
+    "required",
+}
 MEASUREMENTS = ("experiments", "benchmarks")  # what other commands add to the same page
 
 
@@ -93,6 +104,8 @@ def load(where: Path) -> Record:
         recorded = sum(sum(subject["counts"].values()) for subject in found["subjects"])
         if found["format"] != FORMAT or any(key not in found for key in blank()):
             raise KeyError("format")
+        if not all(check.keys() >= CHECK_KEYS for check in found["checks"]):
+            raise KeyError("checks")
         concluded(found)
         counted = sum(sum(subject["counts"].values()) for subject in found["subjects"])
     except (KeyError, TypeError, AttributeError, ValueError) as error:
@@ -121,7 +134,8 @@ def merge(runs: list[Record]) -> Record:
         merged["checks"].append(worst(same) | {"required": any(c["required"] for c in same)})
     for same in grouped("subjects", "name"):
         ranks = {dtype: ranks for subject in same for dtype, ranks in subject["ranks"].items()}
-        merged["subjects"].append(max(same, key=lambda s: bool(s["driven"])) | {"ranks": ranks})
+        telling = max(same, key=lambda subject: (bool(subject["driven"]), len(subject["findings"])))
+        merged["subjects"].append(telling | {"ranks": ranks})
     merged["claims"] = [same[0] for same in grouped("claims", "name")]
     for same in grouped("statements", "id", "subject", "experiment"):
         merged["statements"].append(max(same, key=lambda s: s["outcome"] != "not_measured"))

@@ -1,5 +1,6 @@
 """Input that makes no sense is refused or harmless. It never spoils the state in silence."""
 
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from verification.claims.claim import FIELD, MATHS, ONE, Topic
 from verification.claims.trial import Trial
 from verification.claims.twin import Twin
 from verification.conventions import STATISTICS
-from verification.oracle import Expected
+from verification.oracle import Expected, Step
 from verification.precision import Array
 from verification.subjects.features import EVAL, TORCH
 from verification.subjects.layer import BadResult, LayerError, Reading, Run
@@ -41,6 +42,17 @@ def expect_unspoilt(twin: Twin) -> None:
     twin.call(not twin.trial.has(EVAL)).expect_output()
 
 
+def expect_kept_or_updated(twin: Twin, step: Step) -> None:
+    if not twin.layer.roles.keys() & set(STATISTICS):
+        twin.trial.skip("it has no statistics that can be read")
+    for role in STATISTICS:
+        if role in twin.layer.roles:
+            reading = twin.layer.read(role)
+            kept = np.array_equal(np.asarray(reading.values), getattr(twin.state, role))
+            state = twin.state if kept else step.next_state
+            twin.trial.expect(reading, state.expected(role, twin.arithmetic))
+
+
 @topic.claim(
     MATHS,
     [*each_rank(), Case((3, 4, 2, 3), training=False, off=("track_running_stats",))],
@@ -58,12 +70,7 @@ def lone_value_is_refused_or_harmless(trial: Trial, case: Case) -> None:
     if (run := attempt(twin, x)) is None:
         return
     trial.expect(run.output, twin.predict(lone).output, twin.layer)
-    for role in STATISTICS:
-        if role in twin.layer.roles:  # left alone, or updated as if the variance were 0
-            kept = twin.state.expected(role, twin.arithmetic)
-            moved = twin.predict(lone).next_state.expected(role, twin.arithmetic)
-            reading = twin.layer.read(role)
-            trial.expect(reading, kept if np.array_equal(reading.values, kept.value) else moved)  # type: ignore[arg-type]
+    expect_kept_or_updated(twin, twin.predict(lone))
 
 
 @topic.claim(
@@ -130,14 +137,12 @@ def wrong_channel_count_is_refused(trial: Trial, case: Case) -> None:
 def wrong_dtype_is_refused_or_harmless(trial: Trial, case: Case) -> None:
     """Integer or float64 input to a float32 layer raises, or updates the statistics rightly."""
     twin, x = trial.twin(case), np.round(trial.batch(case).x * 4)
-    if run := attempt(twin, x, dtype=getattr(torch, case.variant)):
-        step = twin.predict(case, x)
-        rounding = 0 if run.y.is_floating_point() else 1
-        trial.expect(
-            run.output, Expected(step.output.value, step.output.bound + rounding), twin.layer
-        )
-        twin.state = step.next_state if twin.tracks else twin.state
-        twin.expect_state()
+    step = twin.predict(case, x)
+    with suppress(LayerError):
+        run = twin.layer.run(x, True, dtype=getattr(torch, case.variant))
+        bound = step.output.bound + (0 if run.y.is_floating_point() else 1)
+        trial.expect(run.output, Expected(step.output.value, bound), twin.layer)
+    expect_kept_or_updated(twin, step)
 
 
 @topic.claim(

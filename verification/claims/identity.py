@@ -47,6 +47,7 @@ def is_a_batch_norm(trial: Trial, case: Case) -> None:
     MATHS,
     dtypes=ONE,
     variant=True,
+    explains=["only_scale_and_shift_are_learnt"],
     fault="It is a frozen BatchNorm",
     effect="It never learns statistics; it only suits fine-tuning from loaded ones.",
     fix="If that is meant, list it as known. Otherwise use batch statistics in training.",

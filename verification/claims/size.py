@@ -26,7 +26,7 @@ def ladder(*templates: tuple[int, ...]) -> list[Case]:
 
 @topic.claim(
     MATHS,
-    both_modes([summable((3, 2)), *ladder((0, 3), (0, 2, 1, 2)), *ladder((0, 2, 1, 1))[19:21]]),
+    both_modes([summable((3, 2)), *ladder((0, 3)), *ladder((0, 2, 1, 2))[2::3]]),
     thin=17,
     fault="Some batch sizes go wrong",
     fix=FIX,

@@ -100,6 +100,7 @@ class Trial:
         return self.has(features.option(option)) and (needed or option not in self.profile.ignored)
 
     def run(self, cases: list[Case]) -> "Trial":
+        self.cases_run = cases
         for self.case in cases:
             torch.default_generator.manual_seed(self.seed)
             progress = self.comparisons, len(self.skipped)

@@ -8,7 +8,7 @@ from typing import Any
 
 import jinja2
 
-from verification.report import wording
+from verification.report import tables, wording
 from verification.results import Record, is_missing, worst
 
 TEMPLATES = Path(__file__).parent / "templates"
@@ -57,6 +57,7 @@ def render(results: Record) -> str:
         .render(
             results=results,
             wording=wording,
+            tables=tables,
             signs=SIGNS,
             plots=plots,
             columns=columns,

@@ -38,25 +38,26 @@ def find_call(subject: Subject, precisions: list[Precision], device: str) -> Rig
     """The best way to call the subject, in the first dtype that it takes."""
     errors: list[LayerError] = []
     unusable: list[Rig] = []  # these run, but return no tensor of the input's shape
-    for precision, batch in product(precisions, (6, GHOST_FRIENDLY_BATCH)):
-        best: tuple[tuple[int, ...], Rig] | None = None
-        for driver in _drivers(subject, batch):
-            scores = {}
-            for rank in (rank for rank in PREFERRED_RANKS if rank in subject.ranks):
-                rig = Rig(driver, rank, precision, device)
-                try:
-                    scores[rig.rank] = _score(rig)
-                except BadResult:
-                    unusable.append(rig)
-                except LayerError as error:
-                    errors.append(error)
-            if scores:
-                total = tuple(map(sum, zip(*scores.values(), strict=True)))
-                if best is None or total > best[0]:
-                    rank = max(scores, key=scores.__getitem__)
-                    best = total, Rig(driver, rank, precision, device)
-        if best:
-            return _with_forwarded_options(best[1])
+    for precision in precisions:
+        scored: list[tuple[tuple[int, ...], Rig]] = []
+        for batch in (6, GHOST_FRIENDLY_BATCH):
+            for driver in _drivers(subject, batch):
+                scores = {}
+                for rank in (rank for rank in PREFERRED_RANKS if rank in subject.ranks):
+                    rig = Rig(driver, rank, precision, device)
+                    try:
+                        scores[rank] = _score(rig)
+                    except BadResult:
+                        unusable.append(rig)
+                    except LayerError as error:
+                        errors.append(error)
+                if scores:
+                    total = tuple(map(sum, zip(*scores.values(), strict=True)))
+                    scored.append((total, replace(rig, rank=max(scores, key=scores.__getitem__))))
+            if any(total[0] for total, _ in scored):
+                break
+        if scored:
+            return _with_forwarded_options(max(scored, key=lambda pair: pair[0])[1])
     if unusable:
         return unusable[0]
     raise UsageError(_cannot_drive(subject, errors))

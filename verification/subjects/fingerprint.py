@@ -90,7 +90,8 @@ class Probes:
                     if name not in options.values() and honours({**options, option: name}):
                         options[option] = name
         weights = self.momentum_weights(options) if "momentum" in options else None
-        return replace(found, momentum_weights=weights), self.rig.driven(options=options)
+        self.rig = self.rig.driven(options=options)
+        return replace(found, momentum_weights=weights), self.rig
 
     def declared(self, option: str) -> list[Any]:
         name, driver = self.rig.driver.options.get(option), self.rig.driver

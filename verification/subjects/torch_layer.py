@@ -148,6 +148,14 @@ class TorchLayer(Layer):
         elif callable(getattr(self.module, method, None)):
             self.invoke(method)
 
+    def _keywords(self) -> dict[str, Any]:
+        by_keyword = self.switch.kind == "keyword"
+        return {self.switch.name: self.switch.value(bool(self.training))} if by_keyword else {}
+
+    def call(self, x: torch.Tensor) -> Any:
+        forward = self.module if callable(self.module) else self.module.forward
+        return forward(x, **self._keywords())
+
     def run(
         self,
         x: Array,
@@ -162,15 +170,12 @@ class TorchLayer(Layer):
     ) -> Run:
         self.set_mode(training)
         grad_mode = grad_mode or ("enable_grad" if training or requires_grad else "no_grad")
-        keywords = {}
-        if self.switch.kind == "keyword":
-            keywords[self.switch.name] = self.switch.value(training)
         self._runs += 1
         placed, number = self.place(x, layout, dtype), self._runs
         tensor = placed.tensor().requires_grad_(requires_grad)
         call = "layer" if callable(self.module) else "layer.forward"
         cast = f", torch.autocast({self.device!r}, {autocast})" if autocast else ""
-        arguments = "".join(f", {name}={value!r}" for name, value in keywords.items())
+        arguments = "".join(f", {name}={value!r}" for name, value in self._keywords().items())
         self.note(f"x{number} = {{}}" + ".requires_grad_()" * requires_grad, placed)
         self.note(f"with torch.{grad_mode}(){cast}: y{number} = {call}(x{number}{arguments})")
         with (
@@ -178,7 +183,7 @@ class TorchLayer(Layer):
             torch.autocast(self.device, autocast) if autocast else nullcontext(),
             self.calling("forward", output_aspect(training)),
         ):
-            y = (self.module if callable(self.module) else self.module.forward)(tensor, **keywords)
+            y = self.call(tensor)
             check_result(y, torch.Tensor, tuple(tensor.shape), training)
             output = self.reading("output", y, output_aspect(training), f"y{number}")
         return Run(training, output, tensor, y)

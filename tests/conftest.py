@@ -1,0 +1,63 @@
+import json
+import sys
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from verification import cli
+
+ROOT = Path(__file__).parent.parent
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def results(self):
+        def refuse(constant):
+            raise AssertionError(f"{constant} is not strict JSON")
+
+        return json.loads(Path("reports/conformance.json").read_text(), parse_constant=refuse)
+
+    def claims(self, status):
+        return {check["claim"] for check in self.results["checks"] if check["status"] == status}
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """An empty working directory, from which the zoo can be imported."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(ROOT)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    return tmp_path
+
+
+@pytest.fixture
+def bnverify(folder, capsys):
+    def run(*words):
+        try:
+            status = cli.main([str(word) for word in words])
+        except SystemExit as error:
+            status = error.code
+        return Outcome(status, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def layer_file(folder):
+    """Writes a subclass of the sound layer `Plain`, and gives the target for it."""
+
+    def write(body, name="layer"):
+        source = "import os, sys, time, ctypes, torch\nfrom tests.zoo.base import *\n"
+        source += f"class BN(Plain):\n{textwrap.indent(textwrap.dedent(body), '    ')}\n"
+        Path(f"{name}.py").write_text(source)
+        return f"{name}.py:BN"
+
+    return write

@@ -1,0 +1,73 @@
+"""The suite's own proof: every fault is caught, as one finding, and no sound layer fails."""
+
+import pytest
+
+from tests.diagnosis import diagnose, findings, with_status
+from tests.zoo import faulty_backward, faulty_forward, faulty_numerics, faulty_state  # noqa: F401
+from tests.zoo.base import FAULTS
+from tests.zoo.sound import SOUND
+from verification.claims import CATALOGUE
+from verification.target import controlled
+
+
+def name(layer):
+    return layer.__name__
+
+
+@pytest.mark.parametrize("layer", FAULTS, ids=name)
+def test_a_fault_is_caught_by_its_claims_as_one_finding(layer):
+    subject = diagnose(layer)
+    assert subject["verdict"] == "deviates"
+    assert set(FAULTS[layer]) <= with_status(subject)
+    assert findings(subject) == [FAULTS[layer][0]]
+    if script := subject["findings"][0]["script"]:
+        with controlled(1), pytest.raises(AssertionError, match="wrong beyond rounding"):
+            exec(script, {})
+
+
+@pytest.mark.parametrize("seed", [0, 1, 2])
+@pytest.mark.parametrize("layer", SOUND, ids=name)
+def test_a_sound_layer_fails_nothing(layer, seed):
+    subject = diagnose(layer, seed=seed)
+    assert (subject["verdict"], subject["findings"]) == ("conforms", [])
+    assert len(with_status(subject, "passed")) >= len(CATALOGUE) - 2
+
+
+def test_each_claim_has_a_fault_to_catch():
+    assert {claim for claims in FAULTS.values() for claim in claims} == set(CATALOGUE)
+
+
+def test_explanations_name_things_that_exist():
+    from verification.aspects import ALL_NUMBERS
+    from verification.claims import TOPICS
+
+    names = {*CATALOGUE, *TOPICS, *ALL_NUMBERS}
+    assert {name for claim in CATALOGUE.values() for name in claim.explains} <= names
+
+
+def test_the_tutorials_statements_stand_behind_claims():
+    covered = {number for claim in CATALOGUE.values() for number in claim.statements}
+    assert covered == set(range(1, 24)) - {22}
+
+
+def test_two_faults_are_two_findings():
+    class Both(
+        faulty_numerics.OnePass, faulty_state.UnsavedVariance, faulty_backward.ViewsItsInput
+    ):
+        pass
+
+    expected = {
+        "large_offsets_do_not_cancel",
+        "state_is_saved_and_loaded",
+        "input_layout_in_forward",
+    }
+    assert set(findings(diagnose(Both))) == expected
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [faulty_state.ReversedMomentum, faulty_state.TracksBiased, faulty_forward.KerasEps],
+    ids=name,
+)
+def test_another_convention_fails_one_claim(layer):
+    assert with_status(diagnose(layer)) == set(FAULTS[layer])

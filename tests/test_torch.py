@@ -1,0 +1,44 @@
+"""Stock torch, and layers that wrap it."""
+
+import torch
+from torch.nn import functional
+
+from tests.diagnosis import diagnose, findings, with_status
+from verification import layers
+
+FAULTS = {
+    *("upstream_gradient_layout", "state_layout", "backward_keeps_the_statistics_of_its_forward"),
+    *("constant_channel_gives_the_shift", "long_reductions_do_not_drift"),
+    *("half_precision_forward", "half_range"),
+}
+
+
+def test_each_of_torchs_faults_is_found_and_listed():
+    subject = diagnose("torch", strict=True)
+    assert subject["verdict"] == "conforms_with_exceptions"
+    assert set(findings(subject, "known")) == FAULTS
+
+
+def test_the_custom_layer_passes_every_check():
+    assert set(diagnose("custom", seed=5)["counts"]) == {"passed"}
+
+
+def test_a_wrapper_inherits_them():
+    subject = diagnose(functional.batch_norm, seed=3)
+    assert subject["verdict"] == "conforms_with_exceptions"
+    assert set(findings(subject, "inherited")) == FAULTS
+    assert (
+        diagnose(torch.nn.BatchNorm2d, claims=["half_range"], strict=True)["verdict"] == "deviates"
+    )
+
+
+def test_a_fault_of_its_own_on_torchs_cases_is_not_inherited():
+    class HalfSteps(layers.BatchNorm2d):
+        def forward(self, input):
+            return super().forward(input) * 3 / 3
+
+    subject = diagnose(HalfSteps, claims=["half_precision_forward"], dtypes=["bfloat16"])
+    assert (with_status(subject), with_status(subject, "inherited")) == (
+        {"half_precision_forward"},
+        set(),
+    )

@@ -1,0 +1,1 @@
+"""Speed and memory beside torch's layer. Outside the verdict."""

@@ -1,0 +1,1 @@
+"""The tutorial's experiment: LeNet on Fashion-MNIST."""
