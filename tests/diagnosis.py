@@ -24,7 +24,8 @@ def diagnose(layer, **request):
     target = target_for(layer, **request)
     subject = target.describe() | {"ranks": {dtype: target.ranks(dtype) or [] for dtype in ALL}}
     checks = [check.run() for check in checks_for([target], target.request)]
-    assert not [check["reason"] for check in checks if check["status"] == "error"]
+    errors = [check["reason"] for check in checks if check["status"] == "error"]
+    assert not errors, errors[0]
     catalogue = [claim.describe() for claim in CATALOGUE.values()]
     run = {"subjects": [subject], "checks": checks, "claims": catalogue}
     results.concluded(results.blank() | run | {"strict": target.request.strict})

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.diagnosis import diagnose, findings, with_status
-from tests.zoo import faulty_backward, faulty_forward, faulty_numerics, faulty_state  # noqa: F401
+from tests.zoo import faulty_backward, faulty_forward, faulty_numerics, faulty_state
 from tests.zoo.base import FAULTS
 from tests.zoo.sound import SOUND
 from verification.claims import CATALOGUE

@@ -34,7 +34,7 @@ def verdicts(run):
         ("ctypes.string_at(0)", "SIGSEGV", ()),
         ("ctypes.string_at(0)", "SIGSEGV", ("--jobs", 2)),
         ("os._exit(0)", "ended the process", ()),
-        ("sys.exit(0)", "SystemExit(0)", ()),
+        ("sys.exit(0)", "SystemExit: 0", ()),
         ("raise KeyboardInterrupt", "ended the process", ()),
         ("__import__('pytest').skip()", "Skipped", ()),
         ("time.sleep(1000)", "no result within 4 s", ("--time-limit", 4)),
@@ -96,7 +96,9 @@ def test_changed_global_settings_reach_no_other_check(bnverify, layer_file):
     body = """
     def narrow(self, y, input):
         y = y.to(input.dtype)
-        torch.set_default_dtype(torch.float16), torch.set_grad_enabled(False), torch.set_num_threads(3)
+        torch.set_default_dtype(torch.float16)
+        torch.set_grad_enabled(False)
+        torch.set_num_threads(3)
         return y
     """
     run = bnverify("check", layer_file(body), "torch", "--dtype", "float32", "--strict")

@@ -56,7 +56,7 @@ def test_it_reads_without_javascript_on_a_phone(bnverify):
 def test_a_layers_name_and_error_text_stay_text(bnverify, layer_file):
     layer_file(f"def with_running(self, x): raise RuntimeError({HOSTILE!r})")
     Path("named.py").write_text(
-        f"from layer import BN\nfrom verification import Subject\nsubject = Subject(BN, {HOSTILE!r})"
+        f"import layer, verification\nsubject = verification.Subject(layer.BN, {HOSTILE!r})"
     )
     assert bnverify("check", "named.py:subject", "--claim", "*_uses_*", *SOME).status == 1
     with opened(color_scheme="dark") as page:

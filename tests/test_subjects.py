@@ -71,7 +71,7 @@ def test_any_convention_is_measured_exactly(seed):
             super().__init__(channels, eps, momentum)
 
         def normalise(self, x, mean, var):
-            var = var * (unbiased_output and self.training and self.bessel(x) or 1)
+            var = var * ((unbiased_output and self.training and self.bessel(x)) or 1)
             return super().normalise(x, mean, var)
 
         def bessel(self, x):

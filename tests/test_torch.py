@@ -25,6 +25,9 @@ def test_the_custom_layer_passes_every_check():
 
 def test_a_wrapper_inherits_them():
     subject = diagnose(functional.batch_norm, seed=3)
+    assert [
+        (f["claim"], f["message"]) for f in subject["findings"] if f["status"] == "violated"
+    ] == []
     assert subject["verdict"] == "conforms_with_exceptions"
     assert set(findings(subject, "inherited")) == FAULTS
     assert (

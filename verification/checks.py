@@ -14,7 +14,7 @@ from verification.claims.claim import Claim
 from verification.claims.identity import is_a_batch_norm
 from verification.claims.trial import Trial
 from verification.conventions import CONVENTIONS
-from verification.errors import UsageError, did_you_mean
+from verification.errors import UsageError, describe, did_you_mean
 from verification.judge import judge
 from verification.precision import ALL, PRECISIONS
 from verification.request import DEVICES, Request, slug
@@ -63,7 +63,7 @@ class Check:
         except BaseException as error:
             return record | {
                 "status": "crashed",
-                "reason": f"it tried to end the process: {error!r}",
+                "reason": f"it tried to end the process: {describe(error)}",
             }
 
     def _outcome(self, record: dict[str, Any]) -> dict[str, Any]:
@@ -170,8 +170,8 @@ def parametrize_with_claims(
     if not subjects:
         raise UsageError("parametrize_with_claims needs a subject")
     request = Request(
-        [], convention=convention, known=known and str(known), strict=strict, seed=seed
-    )  # type: ignore[arg-type]
+        [], convention=convention, known=str(known) if known else None, strict=strict, seed=seed
+    )
     targets = [_target(subject, request) for subject in subjects]
     for target in targets:
         _ = target.known  # a bad file stops collection, instead of failing every test

@@ -153,7 +153,7 @@ def parser() -> argparse.ArgumentParser:
         "--data",
         type=Path,
         metavar="DIR",
-        help="the folder of the four IDX files (default: Debian's dataset-fashion-mnist, or a download)",
+        help="the four IDX files' folder (default: Debian's dataset-fashion-mnist, or a download)",
     )
 
     add = command(commands.bench, "measure speed and memory beside torch's layer")

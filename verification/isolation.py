@@ -23,6 +23,8 @@ def environment(variables: Mapping[str, str]) -> Iterator[None]:
 def run_pytest(arguments: list[str], plugins: list[Any]) -> int:
     import pytest
 
-    with environment({"PYTEST_ADDOPTS": "", "PYTEST_PLUGINS": ""}):
+    with environment(
+        dict.fromkeys(("PYTEST_ADDOPTS", "PYTEST_PLUGINS", "PYTEST_XDIST_WORKER"), "")
+    ):
         configuration = ["-c", str(PACKAGE / "pytest.ini"), "--rootdir", str(PACKAGE)]
         return int(pytest.main([*configuration, *arguments], plugins))

@@ -96,10 +96,11 @@ def _inherited(
         roles={role: path for role, path in driver.roles.items() if role in trial.driver.roles},
     )
     stock.run(list(dict.fromkeys(failure.case for failure, _ in listed)))
+    shared = {f.id for f, _ in listed if f.id in stock.failures and _agree(f, stock.failures[f.id])}
     return {
         failure.id: ("inherited", entry.reason)
         for failure, entry in listed
-        if failure.id in stock.failures and _agree(failure, stock.failures[failure.id])
+        if failure.id in shared or (not entry.repeatable and (shared or stock.failures))
     }
 
 
@@ -109,4 +110,4 @@ def _agree(own: Failure, stock: Failure) -> bool:
     ours, theirs = own.reading.values, stock.reading.values
     assert ours is not None and theirs is not None
     both_lost = ~np.isfinite(ours) & ~np.isfinite(theirs)
-    return bool(np.all(both_lost | (np.abs(ours - theirs) <= own.bounds)))  # type: ignore[operator]
+    return bool(np.all(both_lost | (np.abs(ours - theirs) <= own.bounds)))

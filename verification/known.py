@@ -18,7 +18,7 @@ from verification.request import DEVICES
 
 FORMAT = 1
 KINDS = ("value", "not_finite", "raised")
-KEYS = ("subject", "claim", "reason", "device", "dtype", "torch", "cases")
+KEYS = ("subject", "claim", "reason", "device", "dtype", "torch", "cases", "repeatable")
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,7 @@ class Entry:
     dtypes: Collection[str]
     torch: SpecifierSet
     cases: Mapping[str, list[str]] | None  # patterns, by kind of failure; None covers all
+    repeatable: bool  # false where torch's wrong numbers differ from call to call
 
     def applies(self, check: Mapping[str, Any], torch_version: str) -> bool:
         return (
@@ -108,6 +109,7 @@ def _entry(table: dict[str, Any], claims: Collection[str]) -> Entry:
         [_choice("dtype", name, ALL) for name in _texts("dtype", table.get("dtype", ALL))],
         SpecifierSet(str(table.get("torch", ""))),
         cases and {kind: _texts("cases", patterns) for kind, patterns in cases.items()},
+        table.get("repeatable") is not False,
     )
 
 

@@ -15,6 +15,15 @@ from verification.subjects.placement import Placed, strided
 
 LONGEST_LITERAL = 130  # values
 MOST_STEPS = 40
+IMPORTS = """import sys
+from collections.abc import Callable
+from functools import partial
+from importlib import import_module
+from runpy import run_path
+from typing import Any
+
+import numpy as np
+import torch"""
 
 
 class Unscriptable(Exception):
@@ -48,18 +57,17 @@ class _Writer:
         ]
         settings = [f"torch.set_num_threads({torch.get_num_threads()})"]
         settings += [] if torch.backends.cudnn.enabled else ["torch.backends.cudnn.enabled = False"]
+        if trial.device == "cpu":
+            settings.append('torch.set_deterministic_debug_mode("warn")  # new memory holds NaN')
         builder = self.builder(trial.driver.subject.layer, target)
         index = ", ".join(map(str, failure.index))
         sections = [
-            f"# {trial.claim.fault} ({failure.case.name}, {trial.precision.name}).\n"
-            "import sys\nfrom functools import partial\nfrom importlib import import_module\n"
-            "from runpy import run_path\nfrom typing import Any\nfrom collections.abc import Callable\n\n"
-            "import numpy as np\nimport torch",
+            f"# {trial.claim.fault} ({failure.case.name}, {trial.precision.name}).\n{IMPORTS}",
             *self.helpers.values(),
             "\n".join([*builder, *settings, *steps]),
             f"got = {failure.reading.source}[{index}].item()\n"
             f"expected, bound = {failure.expected!r}, {failure.bound!r}  # in higher precision\n"
-            f'print(f"{failure.reading.name} at [{index}]: {{got}}, expected {{expected}} +- {{bound:.1g}}")\n'
+            f'print("{failure.reading.name}[{index}] is", got, "and should be", expected)\n'
             'assert abs(got - expected) <= bound, "wrong beyond rounding"\n',
         ]
         return _without_unused_imports("\n\n".join(sections))
@@ -119,7 +127,7 @@ def _import(thing: Any, target: str) -> list[str]:
     where, _, name = target.rpartition(":")
     module = sys.modules.get(getattr(thing, "__module__", None) or "")
     if module is not None and getattr(module, getattr(thing, "__name__", ""), None) is thing:
-        name = thing.__name__
+        name = str(getattr(thing, "__name__", ""))
     elif Path(where).is_file():  # made by a factory in the target's file
         module = next((m for m in list(sys.modules.values()) if vars(m).get(name) is thing), None)
     else:

@@ -1,4 +1,4 @@
-"""The results of a run as plain data: verdicts, the file, and merging. docs/results.md has the format."""
+"""A run's results as plain data: verdicts, the file and merging. See docs/results.md."""
 
 import json
 from collections import Counter
@@ -112,7 +112,7 @@ def load(where: Path) -> Record:
         raise UsageError(f"{path} is not a bnverify results file") from error
     if not recorded == counted == len(found["checks"]):
         raise UsageError(f"{path} is damaged: it holds {counted} of its {recorded} checks")
-    return found  # type: ignore[no-any-return]
+    return found
 
 
 def merge(runs: list[Record]) -> Record:
@@ -120,7 +120,8 @@ def merge(runs: list[Record]) -> Record:
     conventions = {run["convention"] for run in runs if run["checks"]}
     if len(conventions) > 1:
         raise UsageError(f"the runs want different conventions: {', '.join(sorted(conventions))}")
-    merged = blank() | {"convention": conventions.pop() if conventions else "torch"}
+    merged = blank()
+    merged["convention"] = conventions.pop() if conventions else "torch"
     merged["strict"] = any(run["strict"] for run in runs)
 
     def grouped(key: str, *fields: str) -> list[list[Record]]:

@@ -100,12 +100,10 @@ class Bench:
         return layer
 
     def read(self, layer: Layer, role: str) -> float:
-        if role not in layer.roles or (values := layer.read(role).values) is None:
-            raise LayerError("it", f"has no {role}")
-        return float(values[0])
+        return float(layer.values(role)[0])
 
     def normalised(self, mean: float = 2.5, var: float = 1.25) -> Array:
-        return (VALUES - mean) / np.sqrt(var + self.profile.formula.eps)  # type: ignore[no-any-return]
+        return (VALUES - mean) / np.sqrt(var + self.profile.formula.eps)
 
     def near(self, first: Any, second: Any) -> bool:
         return bool(np.allclose(first, second, rtol=self.tolerance, atol=self.tolerance))
@@ -146,7 +144,9 @@ def _(bench: Bench) -> Result:
     assert isinstance(layer, TorchLayer)
     outcome, predicted, measured, _ = bench.compare(2 * bench.normalised() + 3, bench.run(layer))
     learnt = [
-        r for r in INITIAL_STATE if r in layer.roles and getattr(layer.find(r), "requires_grad", 0)
+        r
+        for r in INITIAL_STATE
+        if r in layer.roles and getattr(layer.find(r), "requires_grad", False)
     ]
     outcome = outcome if learnt == ["weight", "bias"] else REFUTED
     return outcome, predicted, measured, f"With gamma 2 and beta 3. Learnt: {', '.join(learnt)}."
@@ -392,5 +392,5 @@ def _(bench: Bench) -> Result:
         ).max()
         for training in (True, False)
     ]
-    note = "The largest difference from torch's layer, both new, in a training step and then in .eval()."
+    note = "The largest difference from a new torch layer, in a training step and then in eval."
     return bench.compare([0, 0], gaps, note, note)

@@ -15,7 +15,7 @@ from verification import statements
 from verification.checks import Check, checks_for, conclude, cuda_is_spoilt
 from verification.claims import CATALOGUE
 from verification.environment import describe_environment
-from verification.errors import UsageError
+from verification.errors import UsageError, describe
 from verification.request import Request, slug
 from verification.target import Target, controlled, is_available
 
@@ -67,7 +67,7 @@ def preparing(emit: Emit) -> Iterator[None]:
         emit("usage", str(error))
         pytest.fail(str(error), pytrace=False)
     except SystemExit as error:
-        emit("lost", f"it tried to end the process: {error!r}")
+        emit("lost", f"it tried to end the process: {describe(error)}")
         pytest.fail(repr(error), pytrace=False)
 
 

@@ -35,6 +35,9 @@ def controlled(threads: int, device: str = "cpu") -> Iterator[None]:
         torch.set_default_dtype(torch.float32)
         torch.set_grad_enabled(True)
         torch.backends.cudnn.enabled = device != "cuda-nocudnn"
+        # This fills uninitialised memory with NaN, so that reading it fails alike on every run.
+        # On a GPU it would also choose other kernels than a model gets.
+        torch.set_deterministic_debug_mode("warn" if device == "cpu" else "default")
         yield
 
 

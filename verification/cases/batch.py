@@ -30,7 +30,7 @@ def batch_for(case: Case, precision: Precision, seed: int, draw: int = 0) -> Bat
     seed = zlib.crc32(f"{seed} {draw} {case.shape} {data.name}".encode())
     rng = np.random.default_rng([seed, 1])
     means, stds = np.resize(data.means, channels), np.resize(data.stds, channels)
-    recipe: tuple[Callable[..., Any], tuple[Any, ...]] | None
+    recipe: Any
     if data.kind == "summable":
         unit = summable_unit(precision)
         recipe = generators.summable, (case.shape, seed, unit)

@@ -21,7 +21,7 @@ def summable(shape: tuple[int, ...], seed: int, unit: float) -> tuple[np.ndarray
     channels, count = shape[1], int(np.prod(shape)) // shape[1]
     spike = 2 ** int(np.log2(max(count / 8, 1)) / 2)
     pairs = count // 2 - spike**2  # zeros make up for the spikes, so the variance stays near 1
-    inner = np.repeat(np.int16([-1, 0, 1]), [pairs, count - 2 - 2 * pairs, pairs])
+    inner = np.repeat(np.array([-1, 0, 1], np.int16), [pairs, count - 2 - 2 * pairs, pairs])
     signs = np.empty((channels, count), np.int16)
     signs[:, 0], signs[:, 1:-1], signs[:, -1] = -spike, inner, spike
     rng.permuted(signs[::2, 1:-1], axis=1, out=signs[::2, 1:-1])  # odd channels stay sorted

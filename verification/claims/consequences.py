@@ -47,7 +47,7 @@ def only_location_and_scale_change(trial: Trial, case: Case) -> None:
     fix=FIX,
 )
 def order_is_kept(trial: Trial, case: Case) -> None:
-    """Within a channel, a positive scale keeps the order of values and a negative one reverses it."""
+    """In a channel, a positive scale keeps the values' order and a negative one reverses it."""
     twin = trial.twin(case)
     call, order = twin.call(), np.argsort(by_channel(trial.batch(case).x), axis=1)
     y, bound = (
@@ -85,16 +85,16 @@ def differences_scale_alike(trial: Trial, case: Case) -> None:
     fix=FIX,
 )
 def eval_folds_into_a_convolution(trial: Trial, case: Case) -> None:
-    """A 1x1 convolution followed by the layer in eval equals one convolution with folded weights."""
+    """A 1x1 convolution and then the layer in eval equal one convolution with folded weights."""
     twin, rng, channels = trial.twin(case), np.random.default_rng(trial.seed), case.shape[1]
     image, kernel = rng.integers(-8, 9, case.shape), rng.integers(-4, 5, (channels, channels)) / 8
     call, state = twin.call(x=np.einsum("oc,nc...->no...", kernel, image)), twin.state
     factor = state.weight * call.step.inverse_std(call.step.column(state.running_var))[:, 0]
     folded = np.einsum("oc,nc...->n...o", kernel * factor[:, None], image)
     folded = np.moveaxis(folded + (state.bias - state.running_mean * factor), -1, 1)
-    trial.expect(
-        Reading("output", call.output, EVAL_OUTPUT), Expected(folded, call.step.output.bound)
-    )
+    convolution_rounding = twin.arithmetic.sum_of(channels) * abs(factor).max() * 4 * channels
+    expected = Expected(folded, call.step.output.bound + convolution_rounding)
+    trial.expect(Reading("output", call.output, EVAL_OUTPUT), expected)
 
 
 @topic.claim(
@@ -108,7 +108,7 @@ def eval_folds_into_a_convolution(trial: Trial, case: Case) -> None:
     fix="Blend each batch's mean and variance into the running values.",
 )
 def statistics_approach_the_data(trial: Trial, case: Case) -> None:
-    """On shuffled, stationary data the running statistics end within sampling error of the truth."""
+    """On shuffled, stationary data the running statistics are right up to sampling error."""
     twin, steps, count = trial.twin(case), 60, case.size // case.shape[1]
     momentum, start = twin.formula.momentum, twin.state
     for step in range(steps):

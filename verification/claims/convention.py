@@ -9,11 +9,9 @@ from verification.cases import Case
 from verification.claims.claim import CONVENTION, ONE, TORCH_DOCS, Topic
 from verification.claims.trial import Trial
 from verification.conventions import INITIAL_STATE, STATISTICS
-from verification.oracle import exactly
 from verification.subjects.constructor import Constructor
 from verification.subjects.driver import SWITCHED_OFF
 from verification.subjects.features import EVAL, OWN_STATE, RUNNING_STATS
-from verification.subjects.layer import Reading
 
 topic = Topic(
     "convention",
@@ -99,7 +97,7 @@ def momentum_direction_and_default(trial: Trial, case: Case) -> None:
     statements=(6,),
     fault="running_var tracks the other variance",
     effect="The running variance is off by n / (n - 1), which matters in small batches.",
-    fix="torch tracks the unbiased variance, var * n / (n - 1); Keras, Flax and ONNX the biased one.",
+    fix="torch tracks the unbiased var * n / (n - 1); Keras, Flax and ONNX the biased var.",
 )
 def tracked_variance(trial: Trial, case: Case) -> None:
     """The running variance tracks the wanted variance, biased or unbiased."""
@@ -143,13 +141,20 @@ def expect_start(trial: Trial, case: Case, roles: tuple[str, ...]) -> None:
         if role not in initial:
             trial.skip(f"no {role} can be read from a new layer")
             continue
-        values = layer.read(role).values if role in layer.roles else np.float64([initial[role]])
+        values = layer.values(role) if role in layer.roles else np.array([initial[role]])
         name = f"{role} starting at {'random values' if initial[role] is None else initial[role]}"
-        assert values is not None
-        trial.expect(Reading(name, values), exactly(np.full(values.shape, INITIAL_STATE[role])))
+        wanted = INITIAL_STATE[role]
+        message = f"{name}, wanted {wanted}".replace("starting", "starts")
+        trial.require(
+            np.all(values == wanted), name, message, expected=wanted, actual=initial[role]
+        )
 
 
-STARTS = {"dtypes": ONE, "needs": [OWN_STATE], "explains": ["reset_restores_the_start"]}
+STARTS: dict[str, Any] = {
+    "dtypes": ONE,
+    "needs": [OWN_STATE],
+    "explains": ["reset_restores_the_start"],
+}
 
 
 @topic.claim(

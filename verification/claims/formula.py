@@ -7,6 +7,7 @@ from verification.aspects import (
     ALL_NUMBERS,
     EVAL_OUTPUT,
     RUNNING_STATISTICS,
+    TRAINING_OUTPUT,
     output_aspect,
 )
 from verification.cases import SMALL, Case, Data, both_modes, each_rank, in_eval, variants
@@ -34,7 +35,7 @@ topic = Topic("formula", PAPER, "The next layer gets wrong activations.")
     "(x - mean) / sqrt(var + eps) * weight + bias.",
 )
 def training_uses_batch_statistics(trial: Trial, case: Case) -> None:
-    """Training normalises each channel with the batch's mean and variance, then scales and shifts."""
+    """Training normalises each channel by the batch's statistics, then scales and shifts."""
     trial.twin(case).call().expect_output()
 
 
@@ -51,7 +52,12 @@ def training_uses_batch_statistics(trial: Trial, case: Case) -> None:
 def has_scale_and_shift(trial: Trial, case: Case) -> None:
     """It holds one vector that scales the output and one that shifts it."""
     for role in PARAMETERS:
-        trial.require(role in trial.driver.roles, role, f"none of its tensors acts as the {role}")
+        trial.require(
+            role in trial.driver.roles,
+            role,
+            f"none of its tensors acts as the {role}",
+            TRAINING_OUTPUT,
+        )
 
 
 @topic.claim(
@@ -199,7 +205,7 @@ def input_is_untouched(trial: Trial, case: Case) -> None:
     fix="Use a context manager, or restore the setting before returning.",
 )
 def global_settings_are_untouched(trial: Trial, case: Case) -> None:
-    """Building, forward and backward leave the default dtype, grad mode and threads as they were."""
+    """Building, forward and backward leave the default dtype, grad mode and threads alone."""
     twin = trial.twin(case)
     twin.call()
     if (call := twin.call(grad=True)).grad and call.run.y.requires_grad:

@@ -103,9 +103,9 @@ def gradient_matches_own_forward(trial: Trial, case: Case) -> None:
     rounding = np.sum(abs(call.dy) * ahead.step.output.bound) / size + np.sum(
         exact.bound * abs(along)
     )
-    predicted = None if dx.values is None else np.sum(dx.values * along)
+    predicted = None if dx.values is None else np.asarray(np.sum(dx.values * along))
     reading = Reading("directional derivative", predicted, gradient_aspect(case.training))
-    return trial.expect(reading, Expected(slope, 2 * truncation + rounding))
+    return trial.expect(reading, Expected(np.asarray(slope), np.asarray(2 * truncation + rounding)))
 
 
 @topic.claim(

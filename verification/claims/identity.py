@@ -57,9 +57,9 @@ def is_not_frozen(trial: Trial, case: Case) -> None:
     rig = trial.profile.rig
     layer = rig.build()
     roles = [role for role in STATISTICS if role in layer.roles]
-    before = [layer.read(role).values for role in roles]
+    before = [layer.values(role) for role in roles]
     layer.run(rig.x + 3, True)
-    still = np.array_equal(before, [layer.read(role).values for role in roles])  # type: ignore[arg-type]
+    still = np.array_equal(before, [layer.values(role) for role in roles])
     frozen = still and rig.batch_dependence(True) == 0
     trial.require(not frozen, "frozen", "training uses fixed statistics and never updates them")
 
@@ -122,6 +122,6 @@ def normalises_the_whole_batch(trial: Trial, case: Case) -> None:
 def _splits(batch: int) -> Iterator[tuple[str, list[Array]]]:
     samples = np.arange(batch)
     for size in range(2, batch):
-        yield f"runs of {size}", np.split(samples, samples[size::size])  # type: ignore[misc]
+        yield f"runs of {size}", np.split(samples, samples[size::size])
     for count in (2, 4, 8, 16, 32):
-        yield f"{count} interleaved parts", [samples[start::count] for start in range(count)]  # type: ignore[misc]
+        yield f"{count} interleaved parts", [samples[start::count] for start in range(count)]

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from itertools import product
 
-from verification.cases import Case, both_modes, each_rank
+from verification.cases import Case, both_modes, each_rank, variants
 from verification.cases.case import summable
 from verification.cases.layouts import DENSE, EXPANDED, GAPPED, strides_for
 from verification.claims.claim import FIELD, MATHS, Topic
 from verification.claims.trial import Trial
+from verification.conventions import PARAMETERS, STATISTICS
 from verification.precision import ALL
 from verification.subjects.features import GRADIENTS, TORCH
 
@@ -18,6 +19,7 @@ topic = Topic(
     explains=["layout"],
     needs=[TORCH],
 )
+VECTORS = {"parameters": PARAMETERS, "statistics": STATISTICS}
 SHAPES = [*each_rank(), summable((3, 19, 6, 7))]
 # A dimension of size 1 makes one layout look like another.
 WITH_ONES = each_rank(
@@ -33,7 +35,7 @@ OWN_KERNELS = [summable((5, 9, 23, 25)), Case((3, 19, 2, 5), dtypes=ALL[1:])]
 
 def laid_out(cases: list[Case], layouts: Sequence[str], *fields: str) -> list[Case]:
     """Each case in both modes, in each layout that gives it strides of its own."""
-    distinct = {}
+    distinct: dict[tuple[Case, str], Case] = {}
     for case, layout in product(cases, layouts):
         strides = strides_for(case.shape, layout)
         # Expanding the batch of rank 2 makes every channel constant: another claim's matter.
@@ -55,7 +57,7 @@ def each_layout(*fields: str) -> list[Case]:
     fix="Index by strides, or call .contiguous() first; use reshape, not view.",
 )
 def input_layout_in_forward(trial: Trial, case: Case) -> None:
-    """Permuted, sliced, offset and expanded inputs give the output and statistics of a plain copy."""
+    """Permuted, sliced, offset and expanded inputs give a plain copy's output and statistics."""
     trial.twin(case).call().expect_all()
 
 
@@ -117,7 +119,12 @@ def dimensions_of_size_one(trial: Trial, case: Case) -> None:
 
 @topic.claim(
     MATHS,
-    both_modes([case.but(state_layout=a) for case in each_rank() for a in ("sliced", "offset")]),
+    both_modes(
+        [
+            *variants(each_rank(state_layout="sliced"), *VECTORS),
+            *variants([Case((3, 4, 2, 5), state_layout="offset")], *VECTORS),
+        ]
+    ),
     thin=3,
     fault="Strided parameters or statistics give wrong results",
     effect="Parameters that are views of a larger tensor, as in flat buffers, go wrong.",
@@ -125,4 +132,8 @@ def dimensions_of_size_one(trial: Trial, case: Case) -> None:
 )
 def state_layout(trial: Trial, case: Case) -> None:
     """The scale, shift and running statistics may be strided views."""
-    trial.twin(case).call(grad=True).expect_all()
+    twin = trial.twin(case)
+    for role in VECTORS[case.variant]:
+        if role in twin.layer.roles:
+            twin.torch.lay_out(role, case.state_layout)
+    twin.call(grad=True).expect_all()

@@ -69,7 +69,7 @@ def expect_row(trial: Trial, case: Case) -> None:
     explains=ALL_NUMBERS,
     fault="Switching modes back and forth goes wrong",
     effect="Validation between epochs uses stale statistics, or training does not resume.",
-    fix="Let the switch set the mode and nothing else; keep no cache that outlives a training step.",
+    fix="Let the switch set only the mode; keep no cache that outlives a training step.",
 )
 def modes_switch_back_and_forth(trial: Trial, case: Case) -> None:
     """Training and eval can alternate, and each eval sees the training before it."""
@@ -146,7 +146,7 @@ def training_flag_decides(trial: Trial, case: Case) -> None:
     fix="Compute each call's statistics and output afresh, into new tensors.",
 )
 def calls_are_repeatable(trial: Trial, case: Case) -> None:
-    """The same input gives the same output again, and a later call leaves an earlier output alone."""
+    """The same input gives the same output again, and a later call leaves an old output alone."""
     twin = trial.twin(case)
     first = twin.call()
     twin.call(draw=1).expect_output()

@@ -91,7 +91,7 @@ def momentum_none_averages_all_batches(trial: Trial, case: Case) -> None:
     needs=[DROP_IN],
     fault="A changed eps or momentum attribute has no effect",
     effect="Momentum schedules and statistics refreshers, such as SWA's, silently do nothing.",
-    fix="Read self.eps and self.momentum on every call; do not derive anything from them in __init__.",
+    fix="Read self.eps and self.momentum on every call; derive nothing from them in __init__.",
 )
 def changed_settings_take_effect(trial: Trial, case: Case) -> None:
     """Setting `layer.eps` or `layer.momentum` between steps changes the next step."""

@@ -66,7 +66,7 @@ def any_channel_count(trial: Trial, case: Case) -> None:
     fix=FIX,
 )
 def any_image_size(trial: Trial, case: Case) -> None:
-    """Output, statistics and gradients are right for heights and widths around each power of two."""
+    """Output, statistics and gradients are right for image sides around each power of two."""
     trial.twin(case).call(grad=True).expect_all()
 
 

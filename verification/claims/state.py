@@ -37,9 +37,9 @@ topic = Topic(
 CASE = Case((3, 4, 2, 3))
 
 
-def used(trial: Trial, case: Case, draw: int = 0, **options: None) -> Twin:
+def used(trial: Trial, case: Case, draw: int = 0) -> Twin:
     """A layer with a state of its own, that has trained and then predicted."""
-    twin = trial.twin(case, **options)
+    twin = trial.twin(case)
     twin.write(trial.batch(case, draw).state)
     twin.call(True, draw)
     if trial.has(EVAL):
@@ -197,7 +197,7 @@ def _importable(module: torch.nn.Module) -> bool:
     needs=[MODULE],
     explains=("half",),
     fault="Casts and device moves miss part of the state",
-    effect="After model.to(...) part of the layer stays behind, in another dtype or on another device.",
+    effect="After model.to(...) part of the layer keeps its old dtype or device.",
     fix="Hold the statistics with register_buffer and the parameters as nn.Parameter.",
 )
 def casts_and_moves_reach_all_state(trial: Trial, case: Case) -> None:
@@ -245,7 +245,7 @@ def dtype_argument_is_honoured(trial: Trial, case: Case) -> None:
     fix="Make the weight and bias nn.Parameter, and the statistics buffers.",
 )
 def only_scale_and_shift_are_learnt(trial: Trial, case: Case) -> None:
-    """An optimiser gets the scale and the shift, before and after a step, and not the statistics."""
+    """An optimiser gets the scale and shift that the layer uses, and not the statistics."""
     twin = trial.twin(case)
     learnt = [p for p in twin.torch.module.parameters() if p.requires_grad]
     twin.call()

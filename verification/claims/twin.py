@@ -36,12 +36,9 @@ class Twin:
         self.state = oracle.State(*(np.full(case.shape[1], start[role]) for role in ROLES))
         if fresh:  # whatever it starts with; one claim judges that
             found = {role: layer.read(role).values for role in layer.roles}
-            self.state = replace(self.state, **{r: v for r, v in found.items() if v is not None})  # type: ignore[arg-type]
+            self.state = replace(self.state, **{r: v for r, v in found.items() if v is not None})
         else:
             self.write(trial.batch(case).state)
-        if case.state_layout != "contiguous":
-            for role in layer.roles:
-                self.torch.lay_out(role, case.state_layout)
         self._first_state = None if fresh else self.state
         self._start = tuple(None if role in layer.roles else start[role] for role in ROLES)
 

@@ -44,7 +44,7 @@ def run(
                 curves = {key: [epoch[key] for epoch in history] for key in history[0]}
                 runs.append({"subject": name, "seed": seed, **curves, **first})
     label = f"LeNet on {device}, batch size {batch_size}"
-    return _finite(  # type: ignore[no-any-return]
+    return _finite(
         {
             "label": label,
             "environment": describe_environment(torch.get_num_threads(), 0),
@@ -65,10 +65,8 @@ def _first_norm(model: nn.Sequential, images: Tensor, batch_size: int) -> Record
         return {}
     layer = norm.layer
     found: Record = {
-        role: np.ravel(layer.read(role).values).tolist()
-        for role in PARAMETERS
-        if role in layer.roles
-    }  # type: ignore[arg-type]
+        role: layer.values(role).tolist() for role in PARAMETERS if role in layer.roles
+    }
     if not set(STATISTICS) <= set(layer.roles):
         return found
     with torch.no_grad():
@@ -80,7 +78,7 @@ def _first_norm(model: nn.Sequential, images: Tensor, batch_size: int) -> Record
     mean, var = means.mean(0), variances.mean(0) + means.var(0)
 
     def gaps() -> list[float]:
-        running_mean, running_var = (np.asarray(layer.read(role).values) for role in STATISTICS)
+        running_mean, running_var = map(layer.values, STATISTICS)
         return [
             float(np.max(abs(running_mean - mean) / np.sqrt(var))),
             float(np.max(abs(running_var / var - 1))),
@@ -104,7 +102,7 @@ def _statements(name: str, runs: list[Record]) -> list[Record]:
             "id": 22,
             "statement": "BatchNorm makes training converge faster.",
             "outcome": "confirmed" if loss[-1] < without[-1] else "refuted",
-            "predicted": f"a training loss below {without[-1]:.3f}, that of no norm after epoch {len(loss)}",
+            "predicted": f"a last training loss below no norm's, {without[-1]:.3f}",
             "measured": f"{loss[-1]:.3f}",
             "note": f"It is below that from epoch {reached} on." if reached else "",
         }
@@ -125,7 +123,7 @@ def _statements(name: str, runs: list[Record]) -> list[Record]:
                 "outcome": outcome,
                 "predicted": f"within {CLOSE:g} std and {CLOSE:.0%} of LeNet's first activations",
                 "measured": "mean off by {:.2g} std, variance by {:.1%}".format(*moving),
-                "note": "They lag behind moving weights: after an epoch with the weights held still, "
+                "note": "After one more epoch with the weights held still: "
                 "{:.2g} std and {:.1%}.".format(*settled),
             }
         )

@@ -39,7 +39,8 @@ class NormaliseBatch(torch.autograd.Function):
         y = x - mean
         var = channel_sum(y.square_()) / count
         inverse_std = torch.rsqrt(var + eps)
-        torch.sub(x, mean, out=y).mul_(inverse_std * weight).add_(bias)
+        scale = inverse_std * weight
+        torch.mul(x, scale, out=y).add_(bias - mean * scale)
         ctx.save_for_backward(x, weight, mean, inverse_std)
         ctx.eps = eps
         ctx.mark_non_differentiable(mean, var)
@@ -61,9 +62,11 @@ class NormaliseBatch(torch.autograd.Function):
         else:
             dx = x - mean
             dweight = channel_sum(dx.mul_(dy)) * inverse_std
-            torch.sub(x, mean, out=dx)
-            torch.addcmul(dy, dx, -inverse_std * dweight / count, out=dx)
-            dx.sub_(dbias / count).mul_(inverse_std * weight)
+            # The same formula, gathered into dx = slope * x + offset + scale * dy.
+            scale = inverse_std * weight
+            slope = -scale * inverse_std * dweight / count
+            offset = -scale * dbias / count - slope * mean
+            torch.mul(x, slope, out=dx).add_(offset).addcmul_(dy, scale)
         return dx, dweight, dbias, None
 
 
@@ -126,7 +129,7 @@ class BatchNorm(nn.Module):
         if not self.training and self.running_mean is not None and self.running_var is not None:
             # Backward keeps only tensors made here, so a later training step cannot change it.
             scale = weight * torch.rsqrt(per_channel(self.running_var, x) + self.eps)
-            y = torch.addcmul(bias, x - per_channel(self.running_mean, x), scale)
+            y = (x - per_channel(self.running_mean, x)).mul_(scale).add_(bias)
         elif count == 0:
             y = x * weight + bias
         elif count == 1:
@@ -167,7 +170,7 @@ class BatchNorm(nn.Module):
             if getattr(self, name) is not None:
                 nn.init.constant_(getattr(self, name), value)
 
-    def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *rest: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *rest: Any) -> None:
         # Like torch's layers, take a checkpoint that has no batch counter.
         if metadata.get("version", 1) < self._version and self.num_batches_tracked is not None:
             state.setdefault(prefix + "num_batches_tracked", self.num_batches_tracked)

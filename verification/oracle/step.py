@@ -40,7 +40,7 @@ class State:
 
 
 def average(rows: Array) -> Array:
-    return np.add.reduce(rows, axis=1, keepdims=True) / rows.shape[1]  # type: ignore[no-any-return]
+    return np.add.reduce(rows, axis=1, keepdims=True) / rows.shape[1]
 
 
 class Step:
@@ -86,7 +86,7 @@ class Step:
         inverse = self.inverse_std(var)
         if self.formula.eps_placement == "inside_root":
             return var_error * inverse**2 / 2
-        return (np.sqrt(var + var_error) - np.sqrt(var)) * inverse  # type: ignore[no-any-return]
+        return (np.sqrt(var + var_error) - np.sqrt(var)) * inverse
 
     def updated(self, state: State) -> State:
         return state
@@ -170,7 +170,7 @@ class TrainingStep(Step):
         """The factor that turns the biased variance into the named one."""
         if variance == "biased" or self.count == 1:
             return 1.0
-        return self.arithmetic.oracle_dtype(self.count) / (self.count - 1)  # type: ignore[return-value]
+        return self.arithmetic.oracle_dtype(self.count) / (self.count - 1)
 
     @cached_property
     def output(self) -> Expected:  # type: ignore[override]

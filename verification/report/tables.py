@@ -50,7 +50,7 @@ def learnt(record: Record) -> list[list[str]]:
 
 
 def benchmark(record: Record) -> list[list[str]]:
-    """torch's time, then each other subject's as a ratio to it, with the memory kept in brackets."""
+    """torch's time, then each other subject's as a ratio to it; memory is in brackets."""
     others = [rows[0]["subject"] for rows in _grouped(record["rows"], "subject")][1:]
     table = [["shape", "layout", "operation", "torch, ms", *others]]
     for stock, *rest in _grouped(record["rows"], "shape", "layout", "operation"):

@@ -15,9 +15,8 @@ def summary(results: Record, page: Path, brief: bool = False) -> list[str]:
     lines = []
     for subject in results["subjects"]:
         checks = [check for check in results["checks"] if check["subject"] == subject["name"]]
-        lines.append(
-            f"{subject['name']}: {wording.words(subject['verdict']).upper()}  ({wording.counts(subject)})"
-        )
+        verdict = wording.words(subject["verdict"]).upper()
+        lines.append(f"{subject['name']}: {verdict}  ({wording.counts(subject)})")
         if foreign := next(
             (f for f in subject["findings"] if f["claim"] == "is_a_batch_norm"), None
         ):

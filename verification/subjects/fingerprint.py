@@ -180,10 +180,9 @@ class Probes:
         return bool(expected.ratios(output(layer, x, True)).max() <= 1)
 
     def statistics(self, layer: Layer) -> tuple[float, float]:
-        """Channel 0's running mean and variance: from the tensors, or else through eval's output."""
+        """Channel 0's running mean and variance: from the tensors, or else through eval."""
         if self.readable:
-            mean, var = (layer.read(role).values for role in STATISTICS)
-            return (math.nan, math.nan) if mean is None or var is None else (mean[0], var[0])
+            return layer.values("running_mean")[0], layer.values("running_var")[0]
         at_zero, far = (output(layer, self.signs * 0 + at, False).flat[0] for at in (0, 1024))
         inverse = (far - at_zero) / 1024 / self.fixed("weight")
         mean = (self.fixed("bias") - at_zero) / (inverse * self.fixed("weight"))

@@ -23,8 +23,8 @@ SETTINGS: dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]] = {
         partial(torch.set_autocast_enabled, "cpu"),
     ),
     "deterministic algorithms": (
-        torch.are_deterministic_algorithms_enabled,
-        torch.use_deterministic_algorithms,
+        torch.get_deterministic_debug_mode,
+        torch.set_deterministic_debug_mode,
     ),
     "cuDNN": (
         lambda: torch.backends.cudnn.enabled,

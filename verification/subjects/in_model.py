@@ -44,10 +44,10 @@ class InModel(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         self.layer.set_mode(self.training)
         if x.dim() == self.own_rank and self.layer.channel_axis == 1:
-            return self.layer.call(x)  # type: ignore[no-any-return]
+            return self.layer.call(x)
         if self.own_rank == 2 or self.layer.channel_axis == -1:
             last = x.movedim(1, -1)
             flat = last.reshape(-1, *[1] * (self.own_rank - 2), x.shape[1])
-            return self.layer.call(flat).reshape(last.shape).movedim(-1, 1)  # type: ignore[no-any-return]
+            return self.layer.call(flat).reshape(last.shape).movedim(-1, 1)
         flat = x.reshape(*x.shape[:2], *[1] * (self.own_rank - 3), -1)
         return torch.reshape(self.layer.call(flat), x.shape)

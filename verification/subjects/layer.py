@@ -79,6 +79,11 @@ class Layer(ABC):
         aspect = RUNNING_STATISTICS if role.startswith("running") else ""
         return Reading(role, self.tensor(self.roles[role]), aspect)
 
+    def values(self, role: str) -> Array:
+        if role not in self.roles or (values := self.read(role).values) is None:
+            raise LayerError("it", f"has no {role}")
+        return values
+
     def write(self, state: Mapping[str, Array]) -> None:
         """Set those of the given roles that the layer has."""
         self.assign({self.roles[role]: state[role] for role in state if role in self.roles})

@@ -139,7 +139,7 @@ class TorchLayer(Layer):
             getattr(self.module, method)()
 
     def set_mode(self, training: bool) -> None:
-        """Switch only on a change, as a user does: a needless switch could refresh a stale cache."""
+        """Switch only on a change, as a user does: a switch could refresh a stale cache."""
         if training == self.training:
             return
         self.training, method = training, "train" if training else "eval"
@@ -213,7 +213,7 @@ class TorchLayer(Layer):
                 raise BadResult("forward", "gave an output with no gradient", aspect)
             placed = self.place(dy, layout, run.y.dtype)
             self.upstream.append(upstream := placed.tensor())
-            # Handing backward() the gradient would import sympy, which takes longer than most claims.
+            # Handing backward() the gradient would import sympy, which is slow.
             hooks.append(run.y.register_hook(lambda _, upstream=upstream: upstream))
             self.note(f"{_variable(run)}.backward({{}}, retain_graph=True)", placed)
         with self.calling("backward", aspect):
