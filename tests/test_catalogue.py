@@ -5,8 +5,9 @@ import pytest
 from tests.diagnosis import diagnose, findings, with_status
 from tests.zoo import faulty_backward, faulty_forward, faulty_numerics, faulty_state
 from tests.zoo.base import FAULTS
-from tests.zoo.sound import SOUND
-from verification.claims import CATALOGUE
+from tests.zoo.sound import SOUND, SerialSums
+from verification.aspects import ALL_NUMBERS
+from verification.claims import CATALOGUE, TOPICS
 from verification.target import controlled
 
 
@@ -38,9 +39,6 @@ def test_each_claim_has_a_fault_to_catch():
 
 
 def test_explanations_name_things_that_exist():
-    from verification.aspects import ALL_NUMBERS
-    from verification.claims import TOPICS
-
     names = {*CATALOGUE, *TOPICS, *ALL_NUMBERS}
     assert {name for claim in CATALOGUE.values() for name in claim.explains} <= names
 
@@ -71,3 +69,10 @@ def test_two_faults_are_two_findings():
 )
 def test_another_convention_fails_one_claim(layer):
     assert with_status(diagnose(layer)) == set(FAULTS[layer])
+
+
+@pytest.mark.parametrize(
+    "layer", [SerialSums, faulty_numerics.OnePass, faulty_numerics.StaysInHalf], ids=name
+)
+def test_poor_arithmetic_is_right_mathematics(layer):
+    assert diagnose(layer, levels=["maths"])["findings"] == []

@@ -7,7 +7,7 @@ from tests.diagnosis import diagnose, findings, with_status
 from verification import layers
 
 FAULTS = {
-    *("upstream_gradient_layout", "state_layout", "backward_keeps_the_statistics_of_its_forward"),
+    *("dimensions_of_size_one", "state_layout", "backward_keeps_the_statistics_of_its_forward"),
     *("constant_channel_gives_the_shift", "long_reductions_do_not_drift"),
     *("half_precision_forward", "half_range"),
 }

@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from verification.subjects.adapter import Adapter
     from verification.subjects.subject import Subject, Switch
 
+__version__ = "0.1.0"
 __all__ = ["Adapter", "Subject", "Switch", "parametrize_with_claims"]
 
 # Imported on first use, so that the command line starts without torch.

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from verification import commands
+from verification import __version__, commands
 from verification.conventions import CONVENTIONS
 from verification.errors import UsageError
 from verification.precision import ALL
@@ -34,6 +34,7 @@ def parser() -> argparse.ArgumentParser:
     top = argparse.ArgumentParser(
         prog="bnverify", description="The conformance suite for BatchNorm."
     )
+    top.add_argument("--version", action="version", version=f"bnverify {__version__}")
     subparsers = top.add_subparsers(title="commands", required=True, metavar="COMMAND")
 
     def command(run: Callable[[Any], int], summary: str, epilog: str = "") -> Callable[..., Any]:

@@ -5,11 +5,10 @@ from argparse import Namespace
 from itertools import groupby
 from typing import Any
 
-from tqdm import tqdm
-
 from verification import known, results
 from verification import report as files
 from verification.errors import UsageError
+from verification.progress import progress_bar
 from verification.recorder import clashing_targets
 from verification.report import tables
 from verification.report.terminal import summary
@@ -23,9 +22,7 @@ def check(options: Namespace) -> int:
     start_server()
     files.invalidate(options.out)
     files.prepare()  # on another core, while the server imports torch
-    # Without a terminal the bar would fill a CI log, so there it reports seldom.
-    pace = 0.1 if sys.stderr.isatty() else 5
-    with tqdm(desc="checking", unit=" checks", leave=False, mininterval=pace, delay=pace) as bar:
+    with progress_bar("checking", "checks") as bar:
 
         def show(done: int, total: int) -> None:
             bar.total = total

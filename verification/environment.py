@@ -3,18 +3,19 @@
 import os
 import platform
 from datetime import UTC, datetime
-from importlib.metadata import version
 from typing import Any
 
 import numpy as np
 import torch
+
+from verification import __version__
 
 
 def describe_environment(threads: int, seed: int) -> dict[str, Any]:
     gpu = torch.cuda.is_available()
     cpu = f"{platform.machine()}, {os.cpu_count()} cores, {torch.backends.cpu.get_cpu_capability()}"
     return {
-        "bnverify": version("bnverify"),
+        "bnverify": __version__,
         "torch": str(torch.__version__),
         "numpy": np.__version__,
         "python": platform.python_version(),

@@ -23,14 +23,30 @@ def findings_of(checks: list[Record], catalogue: list[Record]) -> list[Record]:
             groups.append([check])
         else:
             group.append(check)
+    for effect in list(groups):  # a claim may also name an earlier one as its effect
+        cause = next(
+            (g for g in groups if g is not effect and _names(g[0], effect[0], claims)), None
+        )
+        if cause is not None:
+            cause += effect
+            groups.remove(effect)
     findings = [_finding(group, claims[group[0]["claim"]]) for group in groups]
     return sorted(findings, key=lambda f: (FAILED.index(f["status"]), LEVELS.index(f["level"])))
 
 
+def _names(cause: Record, effect: Record, claims: dict[str, Record]) -> bool:
+    return _listed_alike(cause, effect) and effect["claim"] in claims[cause["claim"]]["explains"]
+
+
+def _listed_alike(first: Record, second: Record) -> bool:
+    """A known deviation must not swallow a new one, nor one with another reason."""
+    return bool((first["status"], first["reason"]) == (second["status"], second["reason"]))
+
+
 def _explains(group: list[Record], check: Record, claims: dict[str, Record]) -> bool:
     root, claim = group[0], claims[check["claim"]]
-    if (root["status"], root["reason"]) != (check["status"], check["reason"]):
-        return False  # a known deviation must not swallow a new one
+    if not _listed_alike(root, check):
+        return False
     if any(member["claim"] == check["claim"] for member in group):
         return True
     if root["dtype"] in HALF and check["dtype"] not in HALF:
@@ -43,12 +59,9 @@ def _explains(group: list[Record], check: Record, claims: dict[str, Record]) -> 
     # A fault seen only on strided input, say, cannot explain a failure on contiguous input.
     reaches = aspect in DOWNSTREAM.get(root["smallest"]["aspect"], ())
     same_circumstances = set(root["traits"]) <= set(check["traits"])
-    return cause["spreads"] and reaches and same_circumstances and not _is_rounding(cause, claim)
-
-
-def _is_rounding(cause: Record, claim: Record) -> bool:
-    """Poor accuracy stays within the bounds of the other levels, so it explains nothing there."""
-    return bool(cause["level"] == "accuracy" and claim["level"] != "accuracy")
+    # Poor accuracy stays within the other levels' bounds, so it explains nothing there.
+    only_rounding = cause["level"] == "accuracy" and claim["level"] != "accuracy"
+    return cause["spreads"] and reaches and same_circumstances and not only_rounding
 
 
 def _finding(group: list[Record], claim: Record) -> Record:

@@ -66,6 +66,11 @@ def shown(value: Any) -> str:
     return value if isinstance(value, str) else ", ".join(f"{v:.6g}" for v in np.ravel(value))
 
 
+def gap(first: Any, second: Any) -> float:
+    """The largest difference, to five decimals."""
+    return round(float(np.abs(first - second).max()), 5)
+
+
 class Bench:
     """One-channel layers, by default with scale 1, shift 0 and a momentum of 0.1."""
 
@@ -133,7 +138,7 @@ def _(bench: Bench) -> Result:
         layer.write({"weight": np.ones(3), "bias": np.zeros(3)})
         rows = by_channel(x)
         right = (rows.T - rows.mean(1)) / np.sqrt(rows.var(1) + bench.profile.formula.eps)
-        worst = max(worst, np.abs(by_channel(output(layer, x, True)) - right.T).max())
+        worst = max(worst, gap(by_channel(output(layer, x, True)), right.T))
     return bench.compare(0, worst, "The largest difference from that formula, over its ranks.")
 
 
@@ -198,7 +203,7 @@ def _(bench: Bench) -> Result:
         readings = [run.output, *(layer.backward(run, x**2).values() if grad else ())]
         results.append(np.concatenate([r.values.ravel() for r in readings if r.values is not None]))
     note = "The largest change in output and gradients when the statistics are 50 and 9."
-    return bench.compare(0, np.abs(results[0] - results[1]).max(), note, note)
+    return bench.compare(0, gap(*results), note, note)
 
 
 @statement(9, features.READABLE_STATS, features.EVAL)
@@ -311,7 +316,7 @@ def _(bench: Bench) -> Result:
         f"Mean, variance and skewness, for exponential input of skewness {before:.4g}. "
         "It holds for location and scale only: the shape stays."
     )
-    return outcome, [0, 1, 0], [round(y.mean(), 6) + 0.0, y.var(), skew], note
+    return outcome, [0, 1, 0], [round(y.mean(), 4) + 0.0, round(y.var(), 4), round(skew, 3)], note
 
 
 @statement(18, features.AFFINE)
@@ -358,12 +363,12 @@ def _(bench: Bench) -> Result:
     """Put BatchNorm after a convolution."""
     plain, convolved = (bench.run(bench.layer(), x) for x in (VALUES * 8, VALUES * 24 + 5))
     at_zero, *rest = bench.run(bench.trained(), VALUES - 1, False)
-    bend = np.abs(np.diff([at_zero, *rest], 2)).max()
+    bend = gap(np.diff([at_zero, *rest], 2), 0)
     note = (
         "How much a convolution's bias and positive scale change the training output, and how far "
         "eval is from a straight line, which would fold into the convolution."
     )
-    return bench.compare([0, 0], [np.abs(plain - convolved).max(), bend], note, note)
+    return bench.compare([0, 0], [gap(plain, convolved), bend], note, note)
 
 
 @statement(22)
@@ -387,9 +392,7 @@ def _(bench: Bench) -> Result:
         ).build(),
     )
     gaps = [
-        np.abs(
-            output(own, rig.x, training, grad_mode="enable_grad") - output(stock, rig.x, training)
-        ).max()
+        gap(output(own, rig.x, training, grad_mode="enable_grad"), output(stock, rig.x, training))
         for training in (True, False)
     ]
     note = "The largest difference from a new torch layer, in a training step and then in eval."

@@ -86,7 +86,8 @@ class Target:
         if (profile := self.profile) is None:
             return record
         lacks = [name for name in MAY_LACK if name in profile.lacks]
-        lacks += [f"{o} option" for o in OPTIONS[:5] if f"{o} option" in profile.lacks]
+        if options := [o for o in OPTIONS[:5] if f"{o} option" in profile.lacks]:
+            lacks.append(f"options ({', '.join(options)})")
         lacks += [
             name for name in ("torch tensors", "readable statistics") if name in profile.lacks
         ]

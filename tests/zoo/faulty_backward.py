@@ -223,3 +223,25 @@ class SavesStatisticsInHalf(Manual):
 
     def keep(self, mean, var):
         return mean.to(self.input_dtype, copy=True), var.clone()
+
+
+@fault("non_finite_gradients_show")
+class MasksNonFiniteGradients(Manual):
+    def backward(self, ctx, dy):
+        return super().backward(ctx, dy.where(dy.isfinite(), 0))
+
+
+@fault("any_scale_is_normalised")
+class ClipsUpstreamGradient(Manual):
+    def backward(self, ctx, dy):
+        return super().backward(ctx, dy.where(~dy.isfinite(), dy.clamp(-65504, 65504)))
+
+
+@fault("empty_batch_is_refused_or_harmless")
+class EmptyBatchGivesNanGradients(Plain):
+    def degenerate(self, x):
+        return super().degenerate(x) if count(x) else self.fold(x, *self.statistics(x))
+
+    def fold(self, x, mean, var):
+        scale = self.inverse_std(var) * (1 if self.weight is None else self.weight)
+        return x * spread(scale, x)

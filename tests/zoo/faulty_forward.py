@@ -315,3 +315,15 @@ class ChannelsLast(Plain):
 class NotAffineByDefault(Plain):
     def __init__(self, num_features, affine=False, **options):
         super().__init__(num_features, affine=affine, **options)
+
+
+@fault("eps_is_honoured")
+class AddsEpsTwice(Plain):
+    def inverse_std(self, var):
+        return super().inverse_std(var + self.eps)
+
+
+@fault("output_variance")
+class TorchVarDefault(Plain):
+    def var(self, x, mean):
+        return x.var(axes(x))

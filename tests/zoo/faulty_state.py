@@ -437,3 +437,18 @@ class SkipsUpdateAfterSeveralEvals(Plain):
 
     def factor(self):
         return 0.0 if self.evals > 12 and self.momentum is not None else super().factor()
+
+
+@fault("momentum_is_honoured")
+class UpdatesTwice(Plain):
+    def blend(self, running, batch, factor):
+        for _ in range(2):
+            super().blend(running, batch, factor)
+
+
+@fault("instances_share_nothing")
+class LoadsByReference(Plain):
+    def _load_from_state_dict(self, state, prefix, *rest):
+        super()._load_from_state_dict(state, prefix, *rest)
+        if self.track_running_stats:
+            self.running_mean = state[prefix + "running_mean"].to(self.running_mean.dtype)

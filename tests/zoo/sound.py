@@ -114,3 +114,20 @@ SOUND = [
     *(Plain, Manual, VarMean, Welford, Folded, StagedMeans, AllInDouble, DoubleSums),
     *(CorrectedTwoPass, DividesByRoot, Flattened, Rebinding, Tolerant),
 ]
+
+
+class SerialSums(Manual):
+    """Every sum one value after another: right mathematics, and poor accuracy."""
+
+    def total(self, x):
+        serial = torch.from_numpy(rows(x.detach()).numpy().cumsum(1)[:, -1].copy())
+        return serial + (x.sum(axes(x)) - x.sum(axes(x)).detach())
+
+    def mean(self, x):
+        return self.total(x) / count(x)
+
+    def var(self, x, mean):
+        return self.mean((x - spread(mean, x)).square())
+
+    def parameter_gradients(self, ctx, dy, h):
+        return self.total(dy * h), self.total(dy)

@@ -13,11 +13,11 @@ from typing import Any
 import pytest
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from verification.environment import describe_environment
 from verification.errors import UsageError
 from verification.isolation import run_pytest
+from verification.progress import progress_bar
 from verification.subjects.in_model import InModel
 from verification.subjects.profile import Profile
 
@@ -116,7 +116,7 @@ def run(layers: dict[str, Profile], device: str, rounds: int) -> dict[str, Any]:
         if not (profile and operation == "forward+backward" and "gradients" in profile.lacks)
     ]
     with (
-        tqdm(total=len(timings), desc="timing", leave=False, mininterval=1) as bar,
+        progress_bar("timing", "timings", len(timings)) as bar,
         tempfile.TemporaryDirectory() as folder,
     ):
         session = Session(timings, bar)
@@ -153,7 +153,7 @@ def run(layers: dict[str, Profile], device: str, rounds: int) -> dict[str, Any]:
     threads = torch.get_num_threads()
     environment = describe_environment(threads, 0)
     return {
-        "label": f"float32 on {device}, {threads} thread(s)",
+        "label": f"float32 on {device}, {threads} thread" + "s" * (threads > 1),
         "environment": environment,
         "rounds": rounds,
         "rows": rows,

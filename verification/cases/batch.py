@@ -35,7 +35,10 @@ def batch_for(case: Case, precision: Precision, seed: int, draw: int = 0) -> Bat
         unit = summable_unit(precision)
         recipe = generators.summable, (case.shape, seed, unit)
     else:
-        recipe = generators.gaussian, (case.shape, seed, data.means, data.stds, data.outlier)
+        recipe = (
+            generators.gaussian,
+            (case.shape, seed, data.means, data.stds, data.outlier, data.dy_scale),
+        )
     x, dy = recipe[0](*recipe[1])
 
     weight = rng.uniform(0.5, 2, channels) * np.resize([1, -1, 1], channels)

@@ -18,6 +18,7 @@ class Data:
     means: tuple[float, ...] = (1.3, -0.6, 0.2, -2.1, 0.9)
     stds: tuple[float, ...] = (1.7, 0.6, 0.9, 2.8, 1.2, 0.5)
     outlier: float = 0.0
+    dy_scale: float = 1.0
     kind: str = "gaussian"  # or skewed, summable, example, aligned (dy is x)
 
 

@@ -4,7 +4,12 @@ import numpy as np
 
 
 def gaussian(
-    shape: tuple[int, ...], seed: int, means: list[float], stds: list[float], outlier: float
+    shape: tuple[int, ...],
+    seed: int,
+    means: list[float],
+    stds: list[float],
+    outlier: float,
+    dy_scale: float,
 ) -> tuple[np.ndarray, np.ndarray]:
     rng = np.random.default_rng(seed)
     along_channels = (-1,) + (1,) * (len(shape) - 2)
@@ -12,7 +17,7 @@ def gaussian(
     x[(-1, slice(None)) + (-1,) * (len(shape) - 2)] += outlier
     x *= np.resize(stds, shape[1]).reshape(along_channels)
     x += np.resize(means, shape[1]).reshape(along_channels)
-    return x, rng.standard_normal(shape) + 0.5
+    return x, (rng.standard_normal(shape) + 0.5) * dy_scale
 
 
 def summable(shape: tuple[int, ...], seed: int, unit: float) -> tuple[np.ndarray, np.ndarray]:

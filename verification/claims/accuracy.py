@@ -56,16 +56,17 @@ def large_offsets_do_not_cancel(trial: Trial, case: Case) -> None:
     both_modes(
         [
             *(Case((3, 4, 2, 5), scale(size)) for size in (1e-20, 1e-4, 1e4, 1e10)),
+            *(Case((3, 4, 2, 5), Data(f"dy={size:g}", dy_scale=size)) for size in (1e-15, 1e9)),
             Case((3, 4, 2, 5), scale(1e-6), eps=1e-12),
             Case((3, 4, 2, 5), scale(1e60), dtypes=DOUBLE),
         ]
     ),
     dtypes=WIDE,
-    fault="Tiny or huge variances go wrong",
-    fix="Do not clamp or round the variance, and keep it in the input's precision.",
+    fault="Tiny or huge values go wrong",
+    fix="Do not clamp or round the variance or a gradient.",
 )
 def any_scale_is_normalised(trial: Trial, case: Case) -> None:
-    """Variances from 1e-40 to 1e20 are handled as exactly as a variance of 1."""
+    """Variances from 1e-40 to 1e20, and tiny or huge gradients, lose no more digits than others."""
     expect_all(trial, case)
 
 

@@ -12,9 +12,9 @@ from verification.claims.claim import FIELD, MATHS, ONE, Topic
 from verification.claims.trial import Trial
 from verification.claims.twin import Twin
 from verification.conventions import STATISTICS
-from verification.oracle import Expected, Step
+from verification.oracle import Expected, Step, exactly
 from verification.precision import Array
-from verification.subjects.features import EVAL, TORCH
+from verification.subjects.features import EVAL, GRADIENTS, TORCH
 from verification.subjects.layer import BadResult, LayerError, Reading, Run
 from verification.subjects.subject import RANKS
 
@@ -81,10 +81,17 @@ def lone_value_is_refused_or_harmless(trial: Trial, case: Case) -> None:
     fix="Return early, or raise, when the input has no values.",
 )
 def empty_batch_is_refused_or_harmless(trial: Trial, case: Case) -> None:
-    """An empty batch raises or gives an empty output, and leaves the statistics alone."""
+    """An empty batch raises or gives an empty output; it moves no statistic and no parameter."""
     twin, x = trial.twin(case), trial.batch(case).x
-    if attempt(twin, x[:0] if case.variant == "no samples" or case.rank == 2 else x[..., :0]):
-        expect_unspoilt(twin)
+    empty = x[:0] if case.variant == "no samples" or case.rank == 2 else x[..., :0]
+    grad = trial.differentiable(case.training)
+    if (run := attempt(twin, empty, requires_grad=grad)) is None:
+        return
+    expect_unspoilt(twin)
+    with suppress(LayerError):  # refusing the backward is harmless too
+        for reading in twin.layer.backward(run, empty).values() if grad else ():
+            if reading.values is not None:
+                trial.expect(reading, exactly(np.zeros_like(reading.values)))
 
 
 @topic.claim(
@@ -173,3 +180,25 @@ def non_finite_values_show_and_stay(trial: Trial, case: Case) -> None:
             expected = step.next_state.expected(role, twin.arithmetic)[[0, 2, 3]]
             assert reading.values is not None
             trial.expect(Reading(role, reading.values[[0, 2, 3]], reading.aspect), expected)
+
+
+@topic.claim(
+    MATHS,
+    both_modes([Case((3, 4, 2, 3))]),
+    thin=2,
+    needs=[GRADIENTS],
+    fault="A non-finite upstream gradient is hidden",
+    effect="A loss scaler cannot see that a step overflowed, and applies it.",
+    fix="Do not mask non-finite gradients.",
+)
+def non_finite_gradients_show(trial: Trial, case: Case) -> None:
+    """An Inf in the upstream gradient shows in every gradient that depends on it."""
+    if not trial.differentiable(case.training):
+        return trial.skip("its eval mode has no gradients")
+    call = trial.twin(case).call(grad=True)
+    dy = call.dy.copy()
+    dy[(1, 1, *[0] * (case.rank - 2))] = np.inf
+    for reading in call.twin.layer.backward(call.run, dy).values():
+        shows = reading.values is not None and not np.isfinite(reading.values).all()
+        trial.require(shows, reading.name, f"the {reading.name} does not show it", reading.aspect)
+    return None

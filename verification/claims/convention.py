@@ -63,7 +63,7 @@ def eps_placement(trial: Trial, case: Case) -> None:
     CONVENTION,
     dtypes=ONE,
     statements=(1,),
-    explains=["tracked_variance"],
+    explains=["tracked_variance", "running_var_follows_the_batch"],
     fault="Training normalises with the unbiased variance",
     effect="Outputs are smaller by sqrt((n - 1) / n), which matters in small batches.",
     fix="Normalise with the biased variance: torch.var(..., correction=0).",

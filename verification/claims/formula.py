@@ -117,7 +117,7 @@ def eval_uses_running_statistics(trial: Trial, case: Case) -> None:
         ]
     ),
     needs=[option("eps")],
-    explains=ALL_NUMBERS,
+    explains=(*ALL_NUMBERS, "eps_default"),
     fault="The eps argument is not honoured",
     effect="Channels of small variance are scaled wrongly, and a ported model drifts.",
     fix="Use the eps that was given, unchanged, in training, in eval and in backward.",

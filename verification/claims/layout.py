@@ -79,6 +79,18 @@ def input_layout_in_backward(trial: Trial, case: Case) -> None:
 
 @topic.claim(
     MATHS,
+    [*both_modes(WITH_ONES), *laid_out(WITH_ONES, ["channels_last", "unsqueezed"], "x_layout")],
+    thin=13,
+    fault="A dimension of size 1 confuses it",
+    fix="Do not infer a layout from strides where a size is 1, and do not squeeze().",
+)
+def dimensions_of_size_one(trial: Trial, case: Case) -> None:
+    """Dimensions of size 1, whatever their strides, change nothing in either direction."""
+    trial.twin(case).call(grad=True).expect_all()
+
+
+@topic.claim(
+    MATHS,
     [
         *each_layout("dy_layout"),
         *laid_out(WITH_ONES, ["unsqueezed"], "dy_layout"),
@@ -103,18 +115,6 @@ def expect_gradients(trial: Trial, case: Case) -> None:
     if not trial.differentiable(case.training):
         return trial.skip("its eval mode has no gradients")
     return trial.twin(case).call(grad=True).expect_gradients()
-
-
-@topic.claim(
-    MATHS,
-    [*both_modes(WITH_ONES), *laid_out(WITH_ONES, ["channels_last", "unsqueezed"], "x_layout")],
-    thin=13,
-    fault="A dimension of size 1 confuses it",
-    fix="Do not infer a layout from strides where a size is 1, and do not squeeze().",
-)
-def dimensions_of_size_one(trial: Trial, case: Case) -> None:
-    """Dimensions of size 1, whatever their strides, change nothing in either direction."""
-    trial.twin(case).call(grad=True).expect_all()
 
 
 @topic.claim(

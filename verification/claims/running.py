@@ -77,6 +77,7 @@ def running_var_follows_the_batch(trial: Trial, case: Case) -> None:
     MATHS,
     [Case((3, 4, 2, 3), momentum=momentum) for momentum in (0.0, 0.003, 0.25, 0.8, 0.999, 1.0)],
     needs=[option("momentum")],
+    explains=["momentum_direction_and_default"],
     fault="The momentum argument is not honoured",
     fix="Use the momentum that was given; test for None with `is None`, since 0 is a value.",
 )

@@ -56,20 +56,27 @@ def expect_same_layer(twin: Twin) -> None:
 
 @topic.claim(
     MATHS,
+    variants([CASE], "", "after loading from the other"),
     dtypes=ONE,
     fault="Instances share state",
     effect="Every such layer in a model overwrites the others' statistics or parameters.",
-    fix="Create each tensor in __init__, not on the class or as a default argument.",
+    fix="Create each tensor in __init__, and copy values when loading.",
     spreads=True,
 )
 def instances_share_nothing(trial: Trial, case: Case) -> None:
     """Building, training and changing one layer leaves another alone."""
-    first = used(trial, case)
-    second = used(trial, case, draw=1)
+    first, second = used(trial, case), used(trial, case, draw=1)
+    if case.variant and not (trial.has(MODULE) and trial.holds(state_is_saved_and_loaded)):
+        return trial.skip("it does not load checkpoints")
+    if case.variant:
+        with second.layer.calling("load_state_dict()"):
+            second.torch.module.load_state_dict(first.torch.module.state_dict())
+        second.state = first.state
     for twin in (first, second):
         if trial.has(MODULE):
             twin.torch.unscriptable()
         expect_same_layer(twin)
+    return None
 
 
 @topic.claim(

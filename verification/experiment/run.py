@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from tqdm import tqdm
 
 from verification.conventions import PARAMETERS, STATISTICS
 from verification.environment import describe_environment
 from verification.errors import UsageError, describe
 from verification.experiment.lenet import batches, lenet, train
+from verification.progress import progress_bar
 from verification.subjects.in_model import InModel
 from verification.subjects.profile import Profile
 
@@ -31,7 +31,7 @@ def run(
     data = [torch.from_numpy(array).to(device) for array in arrays]
     runs = []
     total = (len(layers) + 1) * seeds * epochs * len(data[0])
-    with tqdm(total=total, unit=" images", unit_scale=True, leave=False, mininterval=1) as bar:
+    with progress_bar("training", "images", total) as bar:
         for name, profile in {**layers, "none": None}.items():
             for seed in range(seeds):
                 bar.set_description(f"{name}, seed {seed}", refresh=False)

@@ -70,5 +70,5 @@ def _findings(findings: list[Record]) -> list[str]:
             lines.append(f"     rerun: {finding['rerun']}")
     for finding in findings[len(new) :]:
         label = "inherited from torch" if finding["status"] == "inherited" else "known"
-        lines.append(f"  {label}: {finding['title']}")
+        lines.append(f"  {label}: {finding['reason']}")
     return lines

@@ -74,7 +74,7 @@ def takes(subject: Record) -> str:
         f"rank {ranks} in {'all six dtype settings' if len(dtypes) == 6 else ', '.join(dtypes)}"
         for ranks, dtypes in by_ranks.items()
     ]
-    lacks = [*refused, *map(words, subject["lacks"])]
+    lacks = [*refused, *subject["lacks"]]
     return "; ".join(parts + [f"lacks {', '.join(lacks)}"] * bool(lacks))
 
 

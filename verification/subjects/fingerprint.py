@@ -15,7 +15,7 @@ from verification.precision import FLOAT16, Array
 from verification.subjects.constructor import Constructor
 from verification.subjects.driver import PROBE_CHANNELS
 from verification.subjects.layer import Layer, LayerError
-from verification.subjects.rig import Rig, by_channel, output
+from verification.subjects.rig import Rig, output
 
 T = TypeVar("T")
 VARIANCES = ("biased", "unbiased")
@@ -236,11 +236,3 @@ class Probes:
         weight = self.step_weight(self.neutral(self.rig.driven(options=options), momentum=UNUSUAL))
         meanings = {"new_batch": UNUSUAL, "old_value": 1 - UNUSUAL}
         return next((name for name, value in meanings.items() if abs(weight - value) < 0.01), None)
-
-    @unless_it_raises
-    def ignores_eps(self) -> bool:
-        small = self.rig.x / 8
-        with_it = output(self.neutral(eps=UNUSUAL), small, True)
-        return bool(
-            np.array_equal(by_channel(with_it), by_channel(output(self.neutral(), small, True)))
-        )

@@ -93,7 +93,9 @@ def profile_of(subject: Subject, wanted: Convention, device: str) -> Profile:
     fingerprint, rig = probes.measure()
     fingerprint = replace(fingerprint, mode_switch=rig.driver.switch.kind if switches else "none")
     rig = rig.driven(momentum_weights=fingerprint.momentum_weights or wanted.momentum_weights)
-    ignored = {"eps"} if "eps" in rig.driver.options and probes.ignores_eps() else set()
+    ignored, options = set(), dict(rig.driver.options)
+    if fingerprint.eps is not None and "eps" in options and not probes.takes_eps(options):
+        ignored.add("eps")
     if fingerprint.momentum is not None and fingerprint.momentum_weights is None:
         ignored.add("momentum")
     learns = all(role in rig.driver.roles for role in STATISTICS) or (switches and _learns(rig))
