@@ -99,12 +99,13 @@ def test_changed_global_settings_reach_no_other_check(bnverify, layer_file):
         torch.set_default_dtype(torch.float16)
         torch.set_grad_enabled(False)
         torch.set_num_threads(3)
+        torch.set_default_device("meta")
         return y
     """
     run = bnverify("check", layer_file(body), "torch", "--dtype", "float32", "--strict")
     assert verdicts(run) == ["deviates", "conforms_with_exceptions"]
     assert run.claims("violated") == {"global_settings_are_untouched"}
-    assert "default dtype, grad mode, thread count" in run.out
+    assert "default device, default dtype, grad mode, thread count" in run.out
 
 
 def test_a_run_in_which_nothing_applies_is_incomplete(bnverify):

@@ -49,7 +49,7 @@ def assert_far_inside(expected, truth):
 def test_output_and_both_orders_of_gradient(formula, training, dtype):
     x, dy, v = np.random.default_rng(1).normal(0.7, 1.5, (3, *SHAPE))
     state = State(*np.array([[-1.3], [0.4], [0.9], [2.1]]))
-    step = oracle.step(x, dy, state, formula, Arithmetic(PRECISIONS[dtype], strict=True), training)
+    step = oracle.call(x, dy, state, formula, Arithmetic(PRECISIONS[dtype], strict=True), training)
     running = None if training else (mpf(0.9), mpf(2.1))
     point = [*map(mpf, x.ravel()), mpf(-1.3), mpf(0.4), *map(mpf, dy.ravel())]
 

@@ -200,3 +200,12 @@ def test_an_adapter_with_only_forward_is_judged_through_eval():
         "unbiased",
     )
     assert diagnose(TracksStd, levels=["maths"])["verdict"] == "deviates"
+
+
+def test_a_subject_is_held_to_the_ranks_and_dtypes_that_it_declares():
+    def verdict(**declared):
+        return diagnose(Subject(nn.BatchNorm2d, **declared), claims=["training_uses*"])["verdict"]
+
+    assert (verdict(ranks=[4]), verdict(ranks=[3, 4])) == ("conforms", "deviates")
+    only_single = Subject(wild.NoModule, dtypes=["float32", "float64"])
+    assert diagnose(only_single, claims=["training_uses*"])["verdict"] == "deviates"

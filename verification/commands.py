@@ -21,7 +21,7 @@ def check(options: Namespace) -> int:
     request = _request(options)
     start_server()
     files.invalidate(options.out)
-    files.prepare()  # on another core, while the server imports torch
+    files.prepare(options.out)  # on another core, while the server imports torch
     with progress_bar("checking", "checks") as bar:
 
         def show(done: int, total: int) -> None:

@@ -11,12 +11,13 @@ class Convention:
     running_variance: str
     channel_axis: int
     mode_switches: tuple[str, ...] = ("keyword", "attribute", "train_method")
+    handles_empty_batch: bool = False
     eps_placement: str = "inside_root"
     output_variance: str = "biased"
 
 
 CONVENTIONS = {
-    "torch": Convention(1e-5, 0.1, "new_batch", "unbiased", 1, ("train_method",)),
+    "torch": Convention(1e-5, 0.1, "new_batch", "unbiased", 1, ("train_method",), True),
     "keras": Convention(1e-3, 0.01, "old_value", "biased", -1),
     "flax": Convention(1e-5, 0.01, "old_value", "biased", -1),
     "onnx": Convention(1e-5, 0.1, "old_value", "biased", 1),

@@ -4,10 +4,10 @@ from typing import Any
 
 from verification.aspects import DOWNSTREAM
 from verification.precision import ALL, HALF
+from verification.request import LEVELS
 
 Record = dict[str, Any]
 FAILED = ("violated", "inherited", "known")
-LEVELS = ("maths", "accuracy", "convention")
 
 
 def findings_of(checks: list[Record], catalogue: list[Record]) -> list[Record]:
@@ -31,7 +31,12 @@ def findings_of(checks: list[Record], catalogue: list[Record]) -> list[Record]:
             cause += effect
             groups.remove(effect)
     findings = [_finding(group, claims[group[0]["claim"]]) for group in groups]
-    return sorted(findings, key=lambda f: (FAILED.index(f["status"]), LEVELS.index(f["level"])))
+    return sorted(findings, key=_severity)
+
+
+def _severity(finding: Record) -> tuple[int, bool, int]:
+    status, level = FAILED.index(finding["status"]), LEVELS.index(finding["level"])
+    return status, finding["kind"] == "convention", level
 
 
 def _names(cause: Record, effect: Record, claims: dict[str, Record]) -> bool:

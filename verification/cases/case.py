@@ -37,6 +37,9 @@ class Case:
     dtypes: tuple[str, ...] = ALL
     fixed_rank: bool = False  # otherwise it is reshaped for a layer that lacks its rank
 
+    def __hash__(self) -> int:
+        return hash(self.name)  # far quicker than hashing every field
+
     @cached_property
     def name(self) -> str:
         layouts = {"x": self.x_layout, "dy": self.dy_layout, "state": self.state_layout}

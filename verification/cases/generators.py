@@ -6,8 +6,8 @@ import numpy as np
 def gaussian(
     shape: tuple[int, ...],
     seed: int,
-    means: list[float],
-    stds: list[float],
+    means: tuple[float, ...],
+    stds: tuple[float, ...],
     outlier: float,
     dy_scale: float,
 ) -> tuple[np.ndarray, np.ndarray]:

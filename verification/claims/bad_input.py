@@ -8,7 +8,7 @@ import torch
 
 from verification.aspects import output_aspect
 from verification.cases import Case, both_modes, each_rank, variants
-from verification.claims.claim import FIELD, MATHS, ONE, Topic
+from verification.claims.claim import CONVENTION, FIELD, MATHS, ONE, Topic
 from verification.claims.trial import Trial
 from verification.claims.twin import Twin
 from verification.conventions import STATISTICS
@@ -74,24 +74,28 @@ def lone_value_is_refused_or_harmless(trial: Trial, case: Case) -> None:
 
 
 @topic.claim(
-    MATHS,
+    CONVENTION,
     both_modes([*variants(each_rank(), "no samples"), Case((3, 4, 2, 3), variant="no positions")]),
     dtypes=ONE,
+    kind="bug",
     fault="An empty batch spoils the state",
     fix="Return early, or raise, when the input has no values.",
 )
 def empty_batch_is_refused_or_harmless(trial: Trial, case: Case) -> None:
     """An empty batch raises or gives an empty output; it moves no statistic and no parameter."""
+    if not trial.profile.wanted.handles_empty_batch:
+        return trial.skip("the wanted convention leaves an empty batch undefined")
     twin, x = trial.twin(case), trial.batch(case).x
     empty = x[:0] if case.variant == "no samples" or case.rank == 2 else x[..., :0]
     grad = trial.differentiable(case.training)
     if (run := attempt(twin, empty, requires_grad=grad)) is None:
-        return
+        return None
     expect_unspoilt(twin)
     with suppress(LayerError):  # refusing the backward is harmless too
         for reading in twin.layer.backward(run, empty).values() if grad else ():
             if reading.values is not None:
                 trial.expect(reading, exactly(np.zeros_like(reading.values)))
+    return None
 
 
 @topic.claim(

@@ -41,14 +41,14 @@ class Claim:
     thin: int = 1  # dtypes after the subject's first run every `thin`-th case
     statements: tuple[int, ...] = ()  # of the tutorial
     lenient: bool = False  # an accuracy claim that leaves rounding to the others
-    variant: bool = False  # a failure is probably deliberate
+    kind: str = ""  # of its finding (bug, convention or variant), if the level does not say
 
     @property
     def name(self) -> str:
         return self.check.__name__
 
     def describe(self) -> dict[str, Any]:
-        kind = "variant" if self.variant else "convention" if self.level == CONVENTION else "bug"
+        kind = self.kind or ("convention" if self.level == CONVENTION else "bug")
         plain = ("topic", "level", "fault", "fix", "effect", "source", "spreads")
         return {
             "name": self.name,

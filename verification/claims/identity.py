@@ -46,7 +46,7 @@ def is_a_batch_norm(trial: Trial, case: Case) -> None:
 @topic.claim(
     MATHS,
     dtypes=ONE,
-    variant=True,
+    kind="variant",
     explains=["only_scale_and_shift_are_learnt"],
     fault="It is a frozen BatchNorm",
     effect="It never learns statistics; it only suits fine-tuning from loaded ones.",
@@ -67,7 +67,7 @@ def is_not_frozen(trial: Trial, case: Case) -> None:
 @topic.claim(
     MATHS,
     dtypes=ONE,
-    variant=True,
+    kind="variant",
     fault="It is fused with an activation",
     fix="If that is meant, list it as known. To check the rest, switch it off with --arg.",
 )
@@ -91,7 +91,7 @@ def has_no_fused_activation(trial: Trial, case: Case) -> None:
 @topic.claim(
     MATHS,
     dtypes=ONE,
-    variant=True,
+    kind="variant",
     fault="It normalises ghost batches",
     effect="Statistics are noisier than the whole batch's, and depend on the samples' order.",
     fix="If that is meant, list it as known. Otherwise take statistics over the whole batch.",

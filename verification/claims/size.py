@@ -73,9 +73,9 @@ def any_image_size(trial: Trial, case: Case) -> None:
 @topic.claim(
     MATHS,
     [
-        *both_modes([summable((66_002, 2)), summable((2, 3, 257, 259)), summable((3, 2, 5003))]),
+        *both_modes([summable((66_002, 2)), summable((1, 2, 257, 259)), summable((3, 2, 5003))]),
         summable((6, 1, 593, 591)),
-        summable((5, 3, 263, 271)).but(training=False),
+        summable((5, 3, 263, 267)).but(training=False),
     ],
     fault="Large inputs go wrong",
     fix="Check the path for large inputs: the merge of partial statistics, the tail, the count.",

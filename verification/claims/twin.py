@@ -88,7 +88,7 @@ class Twin:
         key = batch, self._start, setting, self.trial.seed
         step = FIRST_STEPS.get(key) if shared else None
         if step is None:
-            step = oracle.step(batch.x if x is None else x, batch.dy, self.state, *setting)
+            step = oracle.call(batch.x if x is None else x, batch.dy, self.state, *setting)
             if shared:
                 FIRST_STEPS[key] = step
         if training and self.tracks:
@@ -99,7 +99,7 @@ class Twin:
         """What a call on the case would give. Neither the layer nor the model moves."""
         batch, on_batch = self.trial.batch(case), case.training or not self.has_statistics
         x = batch.x if x is None else x
-        return oracle.step(x, batch.dy, self.state, self.formula, self.arithmetic, on_batch)
+        return oracle.call(x, batch.dy, self.state, self.formula, self.arithmetic, on_batch)
 
     def average_in(self, count: int, draw: int, case: Case | None = None) -> None:
         """The `count`-th training step of a layer with momentum=None."""

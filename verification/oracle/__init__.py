@@ -1,7 +1,10 @@
 """What BatchNorm should give, in higher precision, with an error bound for every element."""
 
 from verification.oracle.arithmetic import Arithmetic, Expected, exactly
-from verification.oracle.step import EvalStep, Formula, State, Step, TrainingStep, step
+from verification.oracle.evaluation import EvalStep
+from verification.oracle.step import Formula, State, Step
+from verification.oracle.training import TrainingStep
+from verification.precision import Array
 
 __all__ = [
     "Arithmetic",
@@ -11,6 +14,12 @@ __all__ = [
     "State",
     "Step",
     "TrainingStep",
+    "call",
     "exactly",
-    "step",
 ]
+
+
+def call(
+    x: Array, dy: Array, state: State, formula: Formula, arithmetic: Arithmetic, training: bool
+) -> Step:
+    return (TrainingStep if training else EvalStep)(x, dy, state, formula, arithmetic)

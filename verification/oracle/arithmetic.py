@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -21,16 +22,16 @@ class Expected:
     def __add__(self, other: "Expected") -> "Expected":
         return Expected(self.value + other.value, self.bound + other.bound)
 
-    def __getitem__(self, index: object) -> "Expected":
-        return Expected(self.value[index], self.bound[index])  # type: ignore[call-overload]
+    def __getitem__(self, index: Any) -> "Expected":
+        return Expected(self.value[index], self.bound[index])
 
     def ratios(self, actual: Array) -> Array:
         """Error over bound for each element. What is not a number is infinitely wrong."""
         with np.errstate(all="ignore"):
-            error = np.abs(actual - self.value)
-            ratios = np.asarray(error / self.bound, np.float64)
+            ratios = np.asarray(actual - self.value)
+            np.divide(np.abs(ratios, out=ratios), self.bound, out=ratios)
         if np.isnan(ratios.max(initial=0)):
-            ratios = np.where(error == 0, 0, np.where(np.isnan(ratios), np.inf, ratios))
+            ratios = np.where(actual == self.value, 0, np.where(np.isnan(ratios), np.inf, ratios))
         return ratios
 
 

@@ -22,12 +22,11 @@ def invalidate(folder: Path) -> None:
         raise UsageError(f"cannot write to {folder}: {error.strerror}") from error
 
 
-def prepare() -> None:
-    """Do the imports and template compilation that `write` needs."""
-    from verification.report import page, replay
+def prepare(folder: Path) -> None:
+    """Render a page and drop it, to have its imports and templates ready for `write`."""
+    from verification.report.replay import page_and_junit
 
-    page.compile_templates()
-    replay.page_and_junit(results_module.blank())
+    page_and_junit(existing(folder))
 
 
 def _measurements(folder: Path) -> Record:

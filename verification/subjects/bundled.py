@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from verification import layers
-from verification.subjects.subject import OPTIONS, Subject
+from verification.precision import ALL
+from verification.subjects.subject import OPTIONS, RANKS, Subject
 
 DEVIATIONS = Path(__file__).parent.parent / "deviations"
 TORCH_KNOWN = DEVIATIONS / "torch.toml"
@@ -20,6 +21,8 @@ def custom_layer(num_features: int, rank: int, **options: Any) -> Any:
     return getattr(layers, f"BatchNorm{max(rank - 2, 1)}d")(num_features, **options)
 
 
-TORCH = Subject(torch_layer, "torch", known=TORCH_KNOWN)
+TORCH = Subject(torch_layer, "torch", ranks=RANKS, known=TORCH_KNOWN)
 TUTORIAL = Subject(layers.TutorialBatchNorm, "tutorial", known=DEVIATIONS / "tutorial.toml")
-CUSTOM = Subject(custom_layer, "custom", options={option: option for option in OPTIONS})
+CUSTOM = Subject(
+    custom_layer, "custom", ranks=RANKS, dtypes=ALL, options={option: option for option in OPTIONS}
+)

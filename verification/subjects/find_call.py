@@ -15,7 +15,7 @@ from verification.subjects.driver import PROBE_CHANNELS, SWITCHED_OFF, Driver
 from verification.subjects.find_mode import candidate_switches
 from verification.subjects.layer import BadResult, LayerError
 from verification.subjects.rig import Rig, by_channel, output, vectors
-from verification.subjects.subject import Subject
+from verification.subjects.subject import RANKS, Subject
 
 PREFERRED_RANKS = (4, 3, 5, 2)
 GHOST_FRIENDLY_BATCH = 128  # for a layer that splits its batch into equal parts
@@ -43,7 +43,7 @@ def find_call(subject: Subject, precisions: list[Precision], device: str) -> Rig
         for batch in (6, GHOST_FRIENDLY_BATCH):
             for driver in _drivers(subject, batch):
                 scores = {}
-                for rank in (rank for rank in PREFERRED_RANKS if rank in subject.ranks):
+                for rank in (rank for rank in PREFERRED_RANKS if rank in (subject.ranks or RANKS)):
                     rig = Rig(driver, rank, precision, device)
                     try:
                         scores[rank] = _score(rig)

@@ -8,13 +8,14 @@ from typing import Any
 import torch
 
 
-def _set_default_device(device: torch.device) -> None:
-    torch.set_default_device(None if device.type == "cpu" else device)
+def _default_device() -> torch.device | None:
+    """Asking is slow, and only a torch function mode can have changed the answer."""
+    return torch.get_default_device() if torch.overrides.has_torch_function_unary(0) else None
 
 
 SETTINGS: dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]] = {
     "default dtype": (torch.get_default_dtype, torch.set_default_dtype),
-    "default device": (lambda: torch.empty(0).device, _set_default_device),
+    "default device": (_default_device, torch.set_default_device),
     "grad mode": (torch.is_grad_enabled, torch.set_grad_enabled),
     "thread count": (torch.get_num_threads, torch.set_num_threads),
     "anomaly detection": (torch.is_anomaly_enabled, torch.set_anomaly_enabled),

@@ -55,16 +55,19 @@ def _key(owner: Any, name: str) -> str | int | None:
     return int(name) if name.isdigit() and not isinstance(owner, torch.nn.Module) else None
 
 
+def _child(owner: Any, name: str) -> Any:
+    key = _key(owner, name)
+    if key is None or owner is None:
+        return getattr(owner, name, None)
+    return owner.get(key) if isinstance(owner, Mapping) else owner[key]
+
+
 def get(root: Any, path: str) -> Any:
     """The value at `path`, or None where the path ends early."""
+    if path.isidentifier():
+        return getattr(root, path, None)
     for name in path.split(".") if path else ():
-        if root is None:
-            break
-        key = _key(root, name)
-        if isinstance(root, Mapping):
-            root = root.get(key)
-        else:
-            root = getattr(root, name, None) if key is None else root[key]
+        root = _child(root, name)
     return root
 
 
@@ -79,6 +82,8 @@ def put(root: Any, path: str, value: Any) -> None:
 
 def expression(root: Any, path: str) -> str:
     """The path as Python source, starting at a variable named `layer`."""
+    if path.isidentifier():
+        return f"layer.{path}"
     source = "layer"
     for name in path.split("."):
         key = _key(root, name)
@@ -86,5 +91,5 @@ def expression(root: Any, path: str) -> str:
             source += f"[{key!r}]"
         else:
             source = f"{source}.{name}" if name.isidentifier() else f"getattr({source}, {name!r})"
-        root = get(root, name)
+        root = _child(root, name)
     return source

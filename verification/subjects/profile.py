@@ -17,7 +17,7 @@ from verification.subjects.find_state import find_state
 from verification.subjects.fingerprint import Fingerprint, Probes
 from verification.subjects.layer import LayerError
 from verification.subjects.rig import Rig, differ, output
-from verification.subjects.subject import Subject
+from verification.subjects.subject import RANKS, Subject
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,19 +42,29 @@ class Profile:
         return INITIAL_STATE[role] if value is None else value
 
     def ranks(self, precision: Precision) -> tuple[list[int], str]:
-        """The ranks that it takes in this dtype; if none, why not. One harmless probe each."""
+        """The ranks that it takes in this dtype; if none, why not.
+
+        One harmless probe each decides, except that a Subject is held to what it declares.
+        """
         if precision.name not in self._ranks:
-            taken, refusals = [], {}
-            for rank in self.subject.ranks if precision in precisions_of(self.subject) else ():
-                rig = replace(self.rig, rank=rank, precision=precision)
-                try:
-                    rig.build().run(rig.x, True)
-                    taken.append(rank)
-                except LayerError as error:
-                    refusals[rank] = str(error)
-            reason = refusals.get(self.rig.rank, "not among its dtypes")
-            self._ranks[precision.name] = sorted(taken), "" if taken else reason
+            self._ranks[precision.name] = self._probe(precision)
         return self._ranks[precision.name]
+
+    def _probe(self, precision: Precision) -> tuple[list[int], str]:
+        subject = self.subject
+        if precision not in precisions_of(subject):
+            return [], "not among its dtypes"
+        refusals = {}
+        for rank in (ranks := sorted(subject.ranks or RANKS)):
+            rig = replace(self.rig, rank=rank, precision=precision)
+            try:
+                rig.build().run(rig.x, True)
+            except LayerError as error:
+                refusals[rank] = str(error)
+        taken = [rank for rank in ranks if rank not in refusals]
+        if not taken and not subject.dtypes:
+            return [], refusals[self.rig.rank]
+        return ranks if subject.ranks else taken or [self.rig.rank], ""
 
     def guesses(self) -> dict[str, str]:
         """How it is driven. Each can be overridden in a Subject."""
@@ -73,8 +83,9 @@ class Profile:
 
 
 def precisions_of(subject: Subject) -> list[Precision]:
-    offered: Any = subject.layer.dtypes if is_adapter(subject.layer) else PRECISIONS  # type: ignore[attr-defined]
-    return [p for name, p in PRECISIONS.items() if name in subject.dtypes and name in offered]
+    adapter: Any = subject.layer
+    names = subject.dtypes or (adapter.dtypes if is_adapter(adapter) else PRECISIONS)
+    return [precision for name, precision in PRECISIONS.items() if name in names]
 
 
 def profile_of(subject: Subject, wanted: Convention, device: str) -> Profile:

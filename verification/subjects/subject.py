@@ -52,8 +52,8 @@ class Subject:
     name: str | None = None
     args: Mapping[str, Any] = field(default_factory=dict)
     options: Mapping[str, str] | None = None
-    ranks: Collection[int] = RANKS
-    dtypes: Collection[str] = ALL
+    ranks: Collection[int] = ()
+    dtypes: Collection[str] = ()
     devices: Collection[str] = ("cpu", "cuda")
     channel_axis: int | None = None
     mode_switch: Switch | None = None

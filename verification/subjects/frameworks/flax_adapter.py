@@ -9,6 +9,9 @@ from flax import nnx
 
 from verification.subjects.adapter import Adapter
 
+# Compiling takes far longer than running here, since nearly every case has a new shape.
+jax.config.update("jax_disable_most_optimizations", True)
+
 
 class FlaxAdapter(Adapter):
     layer_class: ClassVar[Any]
@@ -40,7 +43,7 @@ class FlaxAdapter(Adapter):
         for path, node in nnx.iter_graph(self.layer):
             if isinstance(node, nnx.Variable) and _name(path) in state:
                 node.set_value(
-                    jnp.asarray(state[_name(path)].reshape(node.shape).astype(node.dtype))
+                    jax.device_put(state[_name(path)].reshape(node.shape).astype(node.dtype))
                 )
 
     def gradients(self, x: np.ndarray, dy: np.ndarray, training: bool) -> dict[str, np.ndarray]:
