@@ -1,3 +1,4 @@
+import gc
 import json
 import sys
 import textwrap
@@ -9,6 +10,7 @@ import pytest
 from verification import cli
 
 ROOT = Path(__file__).parent.parent
+gc.set_threshold(50_000)  # as in the command's own process, for speed
 
 
 @dataclass

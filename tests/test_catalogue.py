@@ -17,7 +17,7 @@ def name(layer):
 
 @pytest.mark.parametrize("layer", FAULTS, ids=name)
 def test_a_fault_is_caught_by_its_claims_as_one_finding(layer):
-    subject = diagnose(layer)
+    subject = diagnose(layer, dtypes=["float32", "float64", "float16_mixed", "bfloat16"])
     assert subject["verdict"] == "deviates"
     assert set(FAULTS[layer]) <= with_status(subject)
     assert findings(subject) == [FAULTS[layer][0]]

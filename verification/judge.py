@@ -9,11 +9,12 @@ import numpy as np
 import torch
 
 from verification import known, reproduction
+from verification.cases import Case
 from verification.claims import CATALOGUE
 from verification.claims.claim import PLAIN
 from verification.claims.trial import Failure, Trial
 from verification.conventions import CONVENTIONS
-from verification.subjects import bundled, features
+from verification.subjects import bundled
 from verification.subjects.driver import Driver
 from verification.subjects.profile import profile_of
 from verification.target import Target
@@ -83,12 +84,9 @@ def _inherited(
     as_torch = record | {"subject": "torch"}
     entries = [entry for entry in _stock_entries() if entry.applies(as_torch, torch.__version__)]
     listed = [(f, entry) for f in failures if (entry := _covering(entries, f))]
-    if not listed or not trial.has(features.TORCH):
+    if not listed or not _calls_torchs_kernel(trial, listed[0][0].case):
         return {}
-    stock, formula = (
-        Trial(trial.claim, trial.profile, trial.precision, trial.device, trial.seed),
-        trial.profile.formula,
-    )
+    stock, formula = trial.again(trial.claim), trial.profile.formula
     driver = _stock_driver()
     stock.driver = replace(
         driver,
@@ -102,6 +100,16 @@ def _inherited(
         for failure, entry in listed
         if failure.id in shared or (not entry.repeatable and (shared or stock.failures))
     }
+
+
+def _calls_torchs_kernel(trial: Trial, case: Case) -> bool:
+    """A layer that makes torch's mistake in its own code is itself to blame."""
+    with torch.autograd.profiler.profile() as profile:
+        trial.again(trial.claim).run([case])
+    events = profile.kineto_results.events()
+    return any(
+        event.name().startswith("aten::") and "batch_norm" in event.name() for event in events
+    )
 
 
 def _agree(own: Failure, stock: Failure) -> bool:

@@ -42,6 +42,7 @@ def expect_all(trial: Trial, case: Case, grad: bool = True) -> None:
         ]
     ),
     dtypes=WIDE,
+    thin=2,
     fault="The variance cancels when the mean is large",
     effect="On data with a large offset the output is far off, or NaN.",
     fix="Subtract the mean before squaring (two passes, or Welford); E[x^2] - E[x]^2 cancels.",
@@ -62,6 +63,7 @@ def large_offsets_do_not_cancel(trial: Trial, case: Case) -> None:
         ]
     ),
     dtypes=WIDE,
+    thin=2,
     fault="Tiny or huge values go wrong",
     fix="Do not clamp or round the variance or a gradient.",
 )

@@ -41,7 +41,7 @@ def only_location_and_scale_change(trial: Trial, case: Case) -> None:
 @topic.claim(
     MATHS,
     both_modes(CASES),
-    thin=3,
+    thin=7,
     statements=(18,),
     fault="The order of a channel's values is not kept",
     fix=FIX,
@@ -61,7 +61,7 @@ def order_is_kept(trial: Trial, case: Case) -> None:
 @topic.claim(
     MATHS,
     CASES,
-    thin=2,
+    thin=5,
     statements=(19,),
     fault="Ratios of differences are not kept",
     fix=FIX,

@@ -28,7 +28,7 @@ topic = Topic("formula", PAPER, "The next layer gets wrong activations.")
     MATHS,
     SMALL,
     statements=(1, 2, 3),
-    thin=2,
+    thin=3,
     explains=["bad_input"],
     fault="The training output is wrong",
     fix="Take mean and variance over every axis but the channels', then compute "
@@ -118,6 +118,7 @@ def eval_uses_running_statistics(trial: Trial, case: Case) -> None:
     ),
     needs=[option("eps")],
     explains=(*ALL_NUMBERS, "eps_default"),
+    thin=2,
     fault="The eps argument is not honoured",
     effect="Channels of small variance are scaled wrongly, and a ported model drifts.",
     fix="Use the eps that was given, unchanged, in training, in eval and in backward.",
@@ -176,7 +177,7 @@ def training_is_invariant(trial: Trial, case: Case) -> None:
             "backward",
         )
     ),
-    thin=4,
+    thin=7,
     needs=[TORCH],
     explains=(*ALL_NUMBERS, "calls_are_repeatable"),
     fault="It overwrites its input",

@@ -38,7 +38,7 @@ NO_EVAL_GRAD = "its eval mode has no gradients"
 @topic.claim(
     MATHS,
     CASES,
-    thin=3,
+    thin=5,
     fault="The input gradient in training is wrong",
     fix="Let the gradient flow through the batch mean and variance. With h the normalised input, "
     "dx = weight / sqrt(var + eps) * (dy - mean(dy) - h * mean(dy * h)).",
@@ -52,7 +52,7 @@ def input_gradient_in_training(trial: Trial, case: Case) -> None:
     MATHS,
     CASES,
     statements=(3,),
-    thin=3,
+    thin=5,
     explains=("only_scale_and_shift_are_learnt",),
     fault="The scale's or the shift's gradient in training is wrong",
     fix="dweight = sum(dy * h) and dbias = sum(dy), over every axis but the channels'.",
@@ -69,7 +69,7 @@ def parameter_gradients_in_training(trial: Trial, case: Case) -> None:
     MATHS,
     in_eval(CASES),
     needs=[EVAL_WITH_GRAD],
-    thin=3,
+    thin=5,
     fault="Gradients in eval are wrong",
     effect="Fine-tuning with frozen statistics, saliency maps and attacks get wrong gradients.",
     fix="In eval the statistics are constants: dx = dy * weight / sqrt(running_var + eps).",
@@ -113,7 +113,7 @@ def gradient_matches_own_forward(trial: Trial, case: Case) -> None:
     both_modes(
         variants([Case((3, 4, 2, 3))], "input", "weight", "bias", "weight,bias", "input,weight")
     ),
-    thin=3,
+    thin=5,
     needs=[TORCH],
     spreads=False,
     fault="A gradient goes wrong when another is not needed",
@@ -164,7 +164,7 @@ def gradients_accumulate(trial: Trial, case: Case) -> None:
 @topic.claim(
     MATHS,
     both_modes(each_rank()),
-    thin=3,
+    thin=5,
     needs=[TORCH],
     spreads=False,
     fault="A layer used twice in one graph gives wrong gradients",

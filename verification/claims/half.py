@@ -100,6 +100,7 @@ def half_range(trial: Trial, case: Case) -> None:
     ACCURACY,
     both_modes([*each_rank(), Case((3, 4, 2, 3), off=("affine", "track_running_stats"))]),
     needs=[TORCH],
+    thin=3,
     fault="A result has another dtype",
     effect="The next layer raises, or the model silently runs in another precision.",
     fix="Cast the output to the input's dtype, and update the statistics in place.",

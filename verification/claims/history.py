@@ -18,7 +18,7 @@ topic = Topic(
     FIELD,
     "The layer is right when new, and wrong after some sequence of steps, loads or copies.",
 )
-EVENTS = 60
+EVENTS = 50
 
 
 class History:

@@ -20,7 +20,7 @@ topic = Topic(
     needs=[TORCH],
 )
 VECTORS = {"parameters": PARAMETERS, "statistics": STATISTICS}
-SHAPES = [*each_rank(), summable((3, 19, 6, 7))]
+SHAPES = each_rank(((7, 4), (3, 4, 5), (3, 9, 2, 5), (2, 4, 2, 3, 5)))
 # A dimension of size 1 makes one layout look like another.
 WITH_ONES = each_rank(
     (
@@ -46,7 +46,8 @@ def laid_out(cases: list[Case], layouts: Sequence[str], *fields: str) -> list[Ca
 
 def each_layout(*fields: str) -> list[Case]:
     usual = laid_out(SHAPES, (*DENSE, *GAPPED, *EXPANDED), *fields)
-    return usual + laid_out(OWN_KERNELS, ["channels_last"], *fields)
+    large = laid_out(OWN_KERNELS[:1], ["transposed", "sliced"], *fields)
+    return usual + large + laid_out(OWN_KERNELS, ["channels_last"], *fields)
 
 
 @topic.claim(

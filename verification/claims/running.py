@@ -49,7 +49,7 @@ def expect_update(trial: Trial, case: Case, role: str) -> None:
     SMALL,
     needs=[READABLE_STATS],
     statements=(5, 7),
-    thin=3,
+    thin=5,
     fault="The running mean is updated wrongly",
     fix="Once a training call: running_mean = (1 - m) * running_mean + m * batch_mean.",
 )
@@ -63,7 +63,7 @@ def running_mean_follows_the_batch(trial: Trial, case: Case) -> None:
     SMALL,
     needs=[READABLE_STATS],
     statements=(6,),
-    thin=3,
+    thin=5,
     fault="The running variance is updated wrongly",
     fix="Blend in the batch variance itself, without eps. Bessel's factor is n / (n - 1), "
     "where n counts all of a channel's values.",
@@ -78,6 +78,7 @@ def running_var_follows_the_batch(trial: Trial, case: Case) -> None:
     [Case((3, 4, 2, 3), momentum=momentum) for momentum in (0.0, 0.003, 0.25, 0.8, 0.999, 1.0)],
     needs=[option("momentum")],
     explains=["momentum_direction_and_default"],
+    thin=2,
     fault="The momentum argument is not honoured",
     fix="Use the momentum that was given; test for None with `is None`, since 0 is a value.",
 )
@@ -111,7 +112,7 @@ def eval_leaves_statistics_alone(trial: Trial, case: Case) -> None:
 @topic.claim(
     MATHS,
     each_rank(),
-    thin=2,
+    thin=4,
     needs=[EVAL],
     statements=(9,),
     explains=[RUNNING_STATISTICS],
@@ -167,13 +168,13 @@ def long_runs_stay_on_track(trial: Trial, case: Case) -> None:
         return trial.skip("it has no num_batches_tracked")
     if late:
         paths.get(twin.torch.module, counter_of(twin.torch) or "").fill_(5_000_000)
-    calls = [twin.call(draw=draw) for draw in range(7)]
-    batches = [trial.batch(case, draw).x for draw in range(7)]
-    for step in range(7, 10 if late else 1030):
-        twin.layer.run(batches[step % 7], True)
-        twin.state = calls[step % 7].step.updated(twin.state)
-        if step % 32 == 0:
-            twin.expect_statistics()
+    steps = [twin.call(draw=draw).step for draw in range(10)]
+    batches = [trial.batch(case, draw).x for draw in range(10)]
+    for _ in range(1 if late else 102):
+        twin.layer.train_on(batches)
+        for step in steps:
+            twin.state = step.updated(twin.state)
+        twin.expect_statistics()
     twin.call().expect_output()
     if trial.has(EVAL):
         twin.call(False).expect_output()

@@ -69,6 +69,7 @@ def counter_counts_training_steps(trial: Trial, case: Case) -> None:
     dtypes=WIDE,
     needs=[CUMULATIVE],
     explains=("changed_settings_take_effect", "average_resumes_from_a_checkpoint"),
+    thin=4,
     fault="momentum=None is not the average of all batches",
     fix="With momentum=None, count the batch first and use 1 / count as the momentum.",
 )

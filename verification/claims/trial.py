@@ -57,10 +57,14 @@ class Trial:
     def differentiable(self, training: bool) -> bool:
         return self.has(features.GRADIENTS) and (training or self.has(features.EVAL_WITH_GRAD))
 
+    def again(self, claim: Claim) -> "Trial":
+        """A new trial on the same subject, device, dtype and seed."""
+        return Trial(claim, self.profile, self.precision, self.device, self.seed)
+
     def holds(self, claim: Claim) -> bool:
         """Whether another claim passes, so that this one can steer clear of its fault."""
         if claim not in self._holds:
-            other = Trial(claim, self.profile, self.precision, self.device, self.seed)
+            other = self.again(claim)
             self._holds[claim] = (
                 self.has(*claim.needs) and not other.run(other.cases()[:2]).failures
             )

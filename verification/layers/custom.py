@@ -19,9 +19,10 @@ def channel_sum(x: Tensor) -> Tensor:
     return x.sum([0, *range(2, x.dim())], keepdim=True)
 
 
-def per_channel(vector: Tensor, x: Tensor) -> Tensor:
+def per_channel(vector: Tensor | None, x: Tensor, otherwise: float = 0) -> Tensor:
     """One value a channel, shaped to broadcast over x."""
-    return vector.to(x.dtype).reshape(1, -1, *[1] * (x.dim() - 2))
+    shape = (1, x.shape[1]) + (1,) * (x.dim() - 2)
+    return x.new_full(shape, otherwise) if vector is None else vector.to(x.dtype).reshape(shape)
 
 
 class NormaliseBatch(torch.autograd.Function):
@@ -121,9 +122,7 @@ class BatchNorm(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
         self._check(input)
         x = widened(input)
-        neutral = x.new_ones(self.num_features)
-        weight = per_channel(neutral if self.weight is None else self.weight, x)
-        bias = per_channel(neutral - 1 if self.bias is None else self.bias, x)
+        weight, bias = per_channel(self.weight, x, otherwise=1), per_channel(self.bias, x)
         count = x.numel() // self.num_features
 
         if not self.training and self.running_mean is not None and self.running_var is not None:
@@ -167,8 +166,8 @@ class BatchNorm(nn.Module):
 
     def _fill(self, **values: float) -> None:
         for name, value in values.items():
-            if getattr(self, name) is not None:
-                nn.init.constant_(getattr(self, name), value)
+            if (tensor := getattr(self, name)) is not None:
+                tensor.detach().fill_(value)
 
     def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *rest: Any) -> None:
         # Like torch's layers, take a checkpoint that has no batch counter.

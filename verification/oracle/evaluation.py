@@ -39,7 +39,8 @@ class EvalStep(Step):
     @cached_property
     def gradients(self) -> dict[str, Expected]:
         dy_size, total = np.abs(self.dy), self.count * self.inverse
-        term_error = (self.sum_error + self.relative_error) * average_product(dy_size, self.size)
+        sum_error = self.sum_error + self.inexact_sum_error(self.inverse)
+        term_error = (sum_error + self.relative_error) * average_product(dy_size, self.size)
         term_error += self.mean_error * average(dy_size)
         dx_error = dy_size * (abs(self.scale) * self.relative_error)
         return {

@@ -5,7 +5,7 @@ Each `*_error` is an absolute error that the allowed arithmetic can cause.
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -88,6 +88,13 @@ class Step(ABC):
         if self.formula.eps_placement == "inside_root":
             return var_error * inverse**2 / 2
         return (np.sqrt(var + var_error) - np.sqrt(var)) * inverse
+
+    def inexact_sum_error(self, inverse: Array) -> Array | float:
+        """What sum(dy * h) may err beyond `sum_error`: h sums exactly only if r is a power of two."""
+        if not self.arithmetic.exact_sums:
+            return 0.0
+        any_order = replace(self.arithmetic, exact_sums=False).sum_of(self.count)
+        return np.where(np.frexp(inverse)[0] == 0.5, 0, any_order - self.sum_error)
 
     @cached_property
     @abstractmethod

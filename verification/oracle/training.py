@@ -99,6 +99,7 @@ class TrainingStep(Step):
         error = np.abs(upstream)
         mean_size, projection_size = average(error), average_product(error, self.size)
         projection_error = rho * projection_size + self.offset_error * mean_size
+        projection_error += self.inexact_sum_error(self.inverse) * projection_size
         # The product of both errors counts too: in a constant channel h itself is zero.
         reach = projection_size + 2 * projection_error
         error *= rho

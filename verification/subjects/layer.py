@@ -1,7 +1,7 @@
 """A built layer as the claims see it: arrays in and out, channels on axis 1."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -74,6 +74,11 @@ class Layer(ABC):
 
     @abstractmethod
     def restore(self, saved: Any) -> None: ...
+
+    def train_on(self, batches: Sequence[Array]) -> None:
+        """Many training steps whose outputs do not matter."""
+        for x in batches:
+            self.run(x, True)
 
     def read(self, role: str) -> Reading:
         aspect = RUNNING_STATISTICS if role.startswith("running") else ""

@@ -188,6 +188,13 @@ class TorchLayer(Layer):
             output = self.reading("output", y, output_aspect(training), f"y{number}")
         return Run(training, output, tensor, y)
 
+    def train_on(self, batches: Sequence[Array]) -> None:
+        self.unscriptable()
+        self.set_mode(True)
+        with torch.enable_grad(), self.calling("forward", output_aspect(True)):
+            for x in batches:
+                self.call(self.place(x).tensor())
+
     def reading(self, name: str, tensor: torch.Tensor | None, aspect: str, source: str) -> Reading:
         """A reading of something that has the input's shape."""
         values = None if tensor is None else self.from_own_axis(to_array(tensor))

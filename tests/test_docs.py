@@ -1,0 +1,45 @@
+"""The docs' examples run, and the generated page is current."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.conftest import ROOT
+from verification import known
+from verification.claims import CATALOGUE
+
+
+def blocks(page, language="python"):
+    return re.findall(
+        rf"^```{language}\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.S | re.M
+    )
+
+
+def test_the_claim_reference_is_current(bnverify):
+    assert bnverify("claims", "--markdown").out == (ROOT / "docs/claims.md").read_text()
+
+
+def test_each_snippet_shows_torchs_fault():
+    start, *snippets = blocks("torch-faults.md")
+    assert len(snippets) == 8
+    subprocess.run([sys.executable, "-c", "\n".join([start, *snippets])], check=True)
+
+
+@pytest.mark.parametrize("example", blocks("subjects.md"), ids=["Subject", "kernel", "Adapter"])
+def test_each_way_to_describe_a_layer_works(bnverify, example):
+    Path("example.py").write_text(example)
+    assert bnverify("check", "example.py:subject", "--level", "maths").status == 0
+
+
+def test_the_known_deviations_example_loads(folder):
+    Path("known.toml").write_text(*blocks("known-deviations.md", "toml"))
+    assert len(known.load(Path("known.toml"), CATALOGUE)) == 1
+
+
+def test_links_lead_to_files():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for link in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text()):
+            assert (page.parent / link).exists(), f"{page.name} links to {link}"
