@@ -130,6 +130,6 @@ def test_a_stopped_run_never_leaves_the_old_green_page(bnverify, layer_file, sto
     assert json.loads(Path("reports/conformance.json").read_text())["verdict"] == "incomplete"
     if stop == signal.SIGKILL:
         os.kill(int(Path("pid").read_text()), signal.SIGKILL)
-        assert not page.exists()
+        assert "Incomplete:</strong> the run has not ended" in page.read_text()
     else:
         assert status == 3 and "Incomplete:</strong> the run was interrupted" in page.read_text()

@@ -8,8 +8,6 @@ from typing import Any
 from verification import known, results
 from verification import report as files
 from verification.errors import UsageError
-from verification.progress import progress_bar
-from verification.recorder import clashing_targets
 from verification.report import tables
 from verification.report.terminal import summary
 from verification.request import BUNDLED, Request, constructor_arguments
@@ -19,17 +17,13 @@ from verification.runner import Runner, start_server
 
 def check(options: Namespace) -> int:
     request = _request(options)
-    start_server()
-    files.invalidate(options.out)
-    files.prepare(options.out)  # on another core, while the server imports torch
-    with progress_bar("checking", "checks") as bar:
-
-        def show(done: int, total: int) -> None:
-            bar.total = total
-            bar.update(done - bar.n)
-
-        runner = Runner(request, options.jobs, options.time_limit, show)
+    runner = Runner(request, options.jobs, options.time_limit)
+    try:
+        start_server()
+        files.invalidate(options.out)  # meanwhile the server imports torch
         unfinished = runner.run()
+    except KeyboardInterrupt:
+        unfinished = "the run was interrupted"
     found = runner.recorder.results(unfinished)
     accepted = _accept(found, options) if options.accept and not found["unfinished"] else []
     page = files.write_checks(found, options.out)
@@ -44,8 +38,9 @@ def _request(options: Namespace) -> Request:
         raise UsageError("--accept needs --known FILE, the file to write")
     if options.known and not options.known.exists() and not options.accept:
         raise UsageError(f"there is no file {options.known}; --accept would create it")
-    if clash := clashing_targets(options.targets):
-        raise UsageError(f"two subjects are named {clash}")
+    for target in options.targets:
+        if options.targets.count(target) > 1:
+            raise UsageError(f"two subjects are named {target}")
     constructor_arguments(options.arg)
     return Request(
         options.targets or list(BUNDLED),

@@ -6,7 +6,6 @@ The plan comes first and lists every check as not run, so whatever never reports
 from typing import Any
 
 from verification import results as results_module
-from verification.request import slug
 from verification.results import Record
 
 FINGERPRINT_FIELDS = (
@@ -101,9 +100,3 @@ class Recorder:
                 ),
             }
         return results_module.concluded(found)
-
-
-def clashing_targets(targets: list[str]) -> str | None:
-    """A target that another would share its item ids with."""
-    slugs = [slug(target) for target in targets]
-    return next((target for target in targets if slugs.count(slug(target)) > 1), None)

@@ -3,11 +3,11 @@
 import ast
 import json
 import os
-import re
 import shlex
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from verification.errors import UsageError
 
@@ -82,5 +82,5 @@ def constructor_arguments(args: list[str]) -> dict[str, Any]:
 
 
 def slug(name: str) -> str:
-    """A name that is safe in a node id: pytest-html does not escape those."""
-    return re.sub(r"[^\w.-]+", "_", name, flags=re.ASCII)
+    """A name that is safe in a node id, which pytest-html does not escape, and has no slash."""
+    return quote(name.replace("/", "|"), safe=":|", errors="backslashreplace")

@@ -5,7 +5,6 @@ import multiprocessing
 import os
 import signal
 import tempfile
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from multiprocessing import forkserver
@@ -13,6 +12,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from verification.isolation import PACKAGE, environment, run_pytest
+from verification.progress import progress_bar
 from verification.recorder import Recorder
 from verification.request import ENVIRONMENT_VARIABLE, Request
 
@@ -33,27 +33,22 @@ def start_server() -> None:
 
 
 class Runner:
-    def __init__(
-        self, request: Request, jobs: int, time_limit: float, show: Callable[[int, int], None]
-    ) -> None:
-        self.request, self.jobs, self.time_limit, self.show = request, jobs, time_limit, show
+    def __init__(self, request: Request, jobs: int, time_limit: float) -> None:
+        self.request, self.jobs, self.time_limit = request, jobs, time_limit
         self.recorder = Recorder()
         self.has_hung: set[str] = set()
 
     def run(self) -> str | None:
         """Fill the recorder. Returns why the run did not finish, if it did not."""
-        with tempfile.TemporaryDirectory() as folder:
-            log = Path(folder, "log")
-            try:
-                # After a crash among workers the rest runs serially, where the culprit is plain.
-                again = self.attempt(Path(folder), self.jobs) or self.jobs > 1
-                while again and not self.recorder.usage_error:
-                    again = self.attempt(Path(folder), 1)
-            except KeyboardInterrupt:
-                return "the run was interrupted"
-            if not self.recorder.plan:
-                return f"pytest did not start:\n{log.read_text(errors='replace')[-2000:]}"
-        return None
+        with tempfile.TemporaryDirectory() as name, progress_bar("checking", "checks") as self.bar:
+            folder = Path(name)
+            # After a crash among workers the rest runs serially, where the culprit is plain.
+            again = self.attempt(folder, self.jobs) or self.jobs > 1
+            while again and not self.recorder.usage_error:
+                again = self.attempt(folder, 1)
+            if self.recorder.plan:
+                return None
+            return f"pytest did not start:\n{(folder / 'log').read_text(errors='replace')[-2000:]}"
 
     def limit_for(self, item: str) -> float:
         """A subject that has hung once gets less patience, or its run could take hours."""
@@ -67,6 +62,8 @@ class Runner:
         child = PROCESSES.Process(target=_child, args=(sender, folder, jobs))
         child.start()
         sender.close()
+        group = child.pid
+        assert group is not None
         running, hung = "", False
         try:
             while not self.recorder.usage_error:
@@ -79,7 +76,8 @@ class Runner:
                 self.recorder.add(item, kind, data)
                 running = "" if kind == "done" else item
                 if kind == "done":
-                    self.show(*self.recorder.progress())
+                    done, self.bar.total = self.recorder.progress()
+                    self.bar.update(done - self.bar.n)
                     if item in self.recorder.lost:
                         return True
         except EOFError:
@@ -87,7 +85,7 @@ class Runner:
         finally:
             status = child.exitcode
             with suppress(ProcessLookupError):
-                os.killpg(child.pid, signal.SIGKILL)  # type: ignore[arg-type]
+                os.killpg(group, signal.SIGKILL)
             child.kill()
             child.join()
         if not running or jobs > 1:

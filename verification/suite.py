@@ -6,7 +6,7 @@ Loading a subject and probing a dtype are items of their own, so that a crash th
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import pytest
@@ -103,5 +103,5 @@ def test_statements(target: Target, emit: Emit) -> None:
         profile = target.profile
     if profile is None or profile.no_batch_norm:
         pytest.skip("there is no BatchNorm to measure")
-    with suppress(SystemExit), controlled(REQUEST.threads):  # the claims report an exit
+    with controlled(REQUEST.threads):
         emit("statements", statements.measure_all(profile))

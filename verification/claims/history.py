@@ -1,7 +1,6 @@
 """Long seeded sequences of everything that happens to a layer, against the oracle's state."""
 
 import copy
-from dataclasses import replace
 
 import numpy as np
 
@@ -67,8 +66,7 @@ class History:
     def change_setting(self) -> None:
         name, value = str(self.rng.choice(["eps", "momentum"])), int(self.rng.integers(1, 16)) / 32
         if hasattr(self.twin.torch.module, name):
-            self.twin.torch.set_attribute(name, self.trial.driver.argument(name, value))
-            self.twin.formula = replace(self.twin.formula, **{name: value})  # type: ignore[arg-type]
+            self.twin.change_setting(name, value)
 
 
 @topic.claim(

@@ -1,7 +1,5 @@
 """The batch counter, and settings that change while the layer is in use."""
 
-from dataclasses import replace
-
 from verification.aspects import RUNNING_STATISTICS
 from verification.cases import Case, both_modes, variants
 from verification.claims.claim import CONVENTION, MATHS, ONE, TORCH_DOCS, Topic
@@ -102,9 +100,9 @@ def changed_settings_take_effect(trial: Trial, case: Case) -> None:
         return trial.skip(f"it has no {case.variant} attribute")
     twin.call()
     twin.call(False)
-    value = 0.5 if cumulative else 0.3125  # the second batch of two gets half the weight
-    twin.torch.set_attribute(name, None if cumulative else trial.driver.argument(name, value))
-    twin.formula = replace(twin.formula, **{name: value})  # type: ignore[arg-type]
+    twin.change_setting(name, 0.5 if cumulative else 0.3125)
+    if cumulative:  # the second batch of two gets half the weight
+        twin.torch.set_attribute(name, None)
     for training in (False, True, False):
         twin.call(training, draw=1).expect_all()
     return None

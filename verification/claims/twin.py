@@ -59,6 +59,12 @@ class Twin:
         changes |= {"var_error": 0.0} if "running_var" in changes else {}
         self.state = replace(self.state, **changes)
 
+    def change_setting(self, name: str, value: float) -> None:
+        """Set the layer's eps or momentum attribute."""
+        self.torch.set_attribute(name, self.trial.driver.argument(name, value))
+        changes: dict[str, Any] = {name: value}
+        self.formula = replace(self.formula, **changes)
+
     def of(self, layer: Layer) -> "Twin":
         """The same model beside another layer, such as a copy."""
         twin = copy.copy(self)

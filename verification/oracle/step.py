@@ -90,7 +90,7 @@ class Step(ABC):
         return (np.sqrt(var + var_error) - np.sqrt(var)) * inverse
 
     def inexact_sum_error(self, inverse: Array) -> Array | float:
-        """What sum(dy * h) may err beyond `sum_error`: h sums exactly only if r is a power of two."""
+        """The further error of sum(dy * h): h sums exactly only if r is a power of two."""
         if not self.arithmetic.exact_sums:
             return 0.0
         any_order = replace(self.arithmetic, exact_sums=False).sum_of(self.count)

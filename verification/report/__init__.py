@@ -1,6 +1,7 @@
 """The files of a report folder. Each is a pure function of the results."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from verification import results as results_module
@@ -11,22 +12,20 @@ PAGE, JUNIT = "conformance.html", "junit.xml"
 
 
 def invalidate(folder: Path) -> None:
-    """Before a run: should it die, no old green report may be left."""
-    results = results_module.blank() | _measurements(folder) | {"unfinished": "the run did not end"}
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
+    """Before a run: should it die, what it leaves is an incomplete report, not an old green one."""
+    with _writing(folder):
         for name in (PAGE, JUNIT):
             (folder / name).unlink(missing_ok=True)
-        results_module.save(results, folder / FILE)
+    write_checks(results_module.blank() | {"unfinished": "the run has not ended"}, folder)
+
+
+@contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        yield
     except OSError as error:
         raise UsageError(f"cannot write to {folder}: {error.strerror}") from error
-
-
-def prepare(folder: Path) -> None:
-    """Render a page and drop it, to have its imports and templates ready for `write`."""
-    from verification.report.replay import page_and_junit
-
-    page_and_junit(existing(folder))
 
 
 def _measurements(folder: Path) -> Record:
@@ -47,15 +46,12 @@ def existing(folder: Path) -> Record:
 
 
 def write(results: Record, folder: Path) -> Path:
-    from verification.report.replay import page_and_junit
+    from verification.report.replay import page_and_junit  # pytest is slow to import
 
     results = results | {"statements": results_module.with_experiments(results)}
-    page, junit = page_and_junit(results)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
+    with _writing(folder):
         results_module.save(results, folder / FILE)
+        page, junit = page_and_junit(results)
         (folder / JUNIT).write_bytes(junit)
         (folder / PAGE).write_bytes(page)
-    except OSError as error:
-        raise UsageError(f"cannot write to {folder}: {error.strerror}") from error
     return folder / PAGE

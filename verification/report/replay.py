@@ -39,7 +39,8 @@ def page_and_junit(results: Record) -> tuple[bytes, bytes]:
             f"--css={page.TEMPLATES / 'page.css'}",
             f"--junitxml={junit}",
         ]
-        run_pytest(arguments, [Replay(results)])
+        if run_pytest(arguments, [Replay(results)]) == pytest.ExitCode.INTERRUPTED:
+            raise KeyboardInterrupt
         return html.read_bytes(), junit.read_bytes()
 
 

@@ -58,7 +58,9 @@ def snap(estimate: float, tolerance: float, declared: Iterable[Any] = ()) -> flo
     """A declared value, or else the shortest decimal, within the probe's error."""
     decimals = (float(f"{estimate:.{digits}e}") for digits in range(17))
     candidates = (*(value for value in declared if isinstance(value, float)), 0.0, *decimals)
-    return next((value for value in candidates if abs(value - estimate) <= tolerance), estimate)
+    return next(
+        (value for value in candidates if abs(value - estimate) <= tolerance), float(estimate)
+    )
 
 
 class Probes:
@@ -91,7 +93,11 @@ class Probes:
                         options[option] = name
         weights = self.momentum_weights(options) if "momentum" in options else None
         self.rig = self.rig.driven(options=options)
-        return replace(found, momentum_weights=weights), self.rig
+        # Reading through a broken eval can give anything, and strict JSON has no NaN.
+        initial = {
+            r: v if v is None or math.isfinite(v) else None for r, v in found.initial.items()
+        }
+        return replace(found, momentum_weights=weights, initial=initial), self.rig
 
     def declared(self, option: str) -> list[Any]:
         name, driver = self.rig.driver.options.get(option), self.rig.driver
@@ -114,18 +120,19 @@ class Probes:
 
     @unless_it_raises
     def initial(self) -> dict[str, float | None]:
-        layer, found = self.rig.build(), {}
+        layer = self.rig.build()
+        found: dict[str, float | None] = {}
         if not layer.roles and not self.rig.precision.is_half:
             y = output(self.rig.build(), self.signs * 2.0**20, True)
             found = {"bias": snap(y.mean(), self.noise * 4)}
             # What is left over is Bessel's factor, which `output_formula` sorts out.
             found["weight"] = snap((y * self.signs).mean(), 1 / self.count)
         for role in layer.roles:
-            values = layer.read(role).values
             if role not in STATISTICS or self.rig.driver.warm_up != "training":
-                uniform = values is not None and np.ptp(values) == 0
-                found[role] = snap(values[0], abs(values[0]) * self.noise) if uniform else None  # type: ignore[index,assignment]
-        return dict(found)
+                values = layer.values(role)
+                uniform = np.ptp(values) == 0
+                found[role] = snap(values[0], abs(values[0]) * self.noise) if uniform else None
+        return found
 
     @unless_it_raises
     def initial_statistics(self) -> dict[str, float | None]:
@@ -151,8 +158,12 @@ class Probes:
             if placement == "outside_root":
                 whole, own = size / y, math.sqrt(var)
             eps = snap(float(whole - own), float(2 * noise * whole), self.declared("eps"))
-            fit = {"eps": eps, "eps_placement": placement, "output_variance": variance}
-            if 0 <= eps < math.inf and self.predicts_output(replace(self.wanted, **fit)):  # type: ignore[arg-type]
+            fit: dict[str, Any] = {
+                "eps": eps,
+                "eps_placement": placement,
+                "output_variance": variance,
+            }
+            if 0 <= eps < math.inf and self.predicts_output(replace(self.wanted, **fit)):
                 return fit
         return None
 

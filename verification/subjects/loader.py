@@ -13,7 +13,7 @@ from typing import Any
 
 from verification.errors import UsageError, describe, did_you_mean
 from verification.subjects import frameworks, global_state
-from verification.subjects.function import has_functional_signature
+from verification.subjects.function import has_functional_signature, holder_for
 from verification.subjects.subject import Subject
 
 SHORT_NAMES = {
@@ -42,13 +42,13 @@ def load(target: str, args: Mapping[str, Any]) -> Subject:
 
 
 def as_subject(target: Any) -> Subject:
-    if isinstance(target, Subject):
-        return replace(target, layer=frameworks.adapted(target.layer))
-    if not callable(target) or hasattr(type(target), "forward"):
-        raise UsageError(f"it is a {type(target).__name__}; give a class, a factory or a Subject")
-    if has_functional_signature(target):
-        return Subject.from_function(target)
-    return Subject(frameworks.adapted(target))
+    if not isinstance(target, Subject):
+        if not callable(target) or hasattr(type(target), "forward"):
+            kind = type(target).__name__
+            raise UsageError(f"it is a {kind}; give a class, a factory or a Subject")
+        target = Subject(target)
+    wrap = holder_for if has_functional_signature(target.layer) else frameworks.adapted
+    return replace(target, layer=wrap(target.layer))
 
 
 def _import(where: str) -> ModuleType:

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
 import torch
 
 from verification import oracle
@@ -117,12 +116,10 @@ def profile_of(subject: Subject, wanted: Convention, device: str) -> Profile:
 
 def _why_no_batch_norm(rig: Rig) -> str:
     """A frozen BatchNorm ignores the rest of the batch too, but holds statistics."""
-    if rig.batch_dependence(True) > 1e-3 or np.isnan(rig.batch_dependence(True)):
+    if not rig.batch_dependence(True) <= 1e-3:  # NaN is for the claims to report
         return ""
-    nudged = rig.x
-    nudged[:, :, ...] = np.where(
-        np.arange(nudged.size).reshape(nudged.shape) == 0, nudged, nudged * 3 - 8
-    )
+    nudged = rig.x * 3 - 8
+    nudged.flat[0] = rig.x.flat[0]
     first, second = (output(rig.levelled(), x, True).flat[:1] for x in (rig.x, nudged))
     if differ(first, second):
         return "it normalises each sample by itself, not across the batch"
