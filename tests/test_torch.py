@@ -9,7 +9,7 @@ from verification import layers
 FAULTS = {
     *("dimensions_of_size_one", "state_layout", "backward_keeps_the_statistics_of_its_forward"),
     *("constant_channel_gives_the_shift", "long_reductions_do_not_drift"),
-    *("half_precision_forward", "half_range"),
+    *("half_precision_forward", "half_precision_backward"),
 }
 
 
@@ -45,3 +45,22 @@ def test_a_fault_of_its_own_on_torchs_cases_is_not_inherited():
         {"half_precision_forward"},
         set(),
     )
+
+
+def test_a_wrapper_that_reshapes_inherits_them_too():
+    class Flat(torch.nn.BatchNorm1d):
+        def forward(self, x):
+            last = x.movedim(1, -1)
+            return super().forward(last.reshape(-1, x.shape[1])).view(last.shape).movedim(-1, 1)
+
+    subject = diagnose(Flat)
+    assert findings(subject) == [] and "state_layout" in findings(subject, "inherited")
+
+
+def test_a_wrappers_own_fault_is_not_cured_by_a_right_kernel():
+    class RoundsItsInput(torch.nn.BatchNorm2d):
+        def forward(self, x):
+            return super().forward(x.bfloat16().to(x.dtype))
+
+    subject = diagnose(RoundsItsInput, claims=["half_precision_forward"], dtypes=["float16"])
+    assert subject["counts"] == {"violated": 1}

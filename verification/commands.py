@@ -12,15 +12,14 @@ from verification.report import tables
 from verification.report.terminal import summary
 from verification.request import BUNDLED, Request, constructor_arguments
 from verification.results import EXIT_STATUS, Record
-from verification.runner import Runner, start_server
+from verification.runner import Runner
 
 
 def check(options: Namespace) -> int:
     request = _request(options)
     runner = Runner(request, options.jobs, options.time_limit)
     try:
-        start_server()
-        files.invalidate(options.out)  # meanwhile the server imports torch
+        files.invalidate(options.out)
         unfinished = runner.run()
     except KeyboardInterrupt:
         unfinished = "the run was interrupted"
@@ -82,7 +81,16 @@ def claims(options: Namespace) -> int:
 
 
 def report(options: Namespace) -> int:
+    from jinja2 import UndefinedError
+
+    from verification.report.page import render
+
     runs = [results.load(run) for run in options.runs]
+    for path, run in zip(options.runs, runs, strict=True):
+        try:
+            render(run)
+        except (KeyError, TypeError, ValueError, UndefinedError) as error:
+            raise UsageError(f"{path} holds damaged results: {error}") from error
     merged = results.merge(runs)
     print("\n".join(summary(merged, files.write(merged, options.out), brief=True)))
     return EXIT_STATUS[merged["verdict"]]

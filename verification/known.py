@@ -54,6 +54,10 @@ class Entry:
         return case in patterns or any(fnmatchcase(case, pattern) for pattern in patterns)
 
 
+def covering(entries: list[Entry], case: str, kind: str) -> Entry | None:
+    return next((entry for entry in entries if entry.covers(case, kind)), None)
+
+
 def same_subject(first: str, second: str) -> bool:
     """`models/bn.py:BN` on the command line is `models.bn:BN`, or `bn:BN`, to a test suite."""
     short, long = sorted((_parts(first), _parts(second)), key=len)
@@ -77,7 +81,7 @@ def load(path: Path, claims: Collection[str]) -> list[Entry]:
         document = _lowered(tomllib.loads(read_text(path)), ("format", "deviation"))
         if document.get("format", FORMAT) != FORMAT:
             raise ValueError(
-                f"it has format {document['format']!r}, and this bnverify reads {FORMAT}"
+                f"it has format {document['format']!r}; this bnverify reads the number {FORMAT}"
             )
         tables = document.get("deviation", [])
         if not isinstance(tables, list):

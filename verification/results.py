@@ -93,7 +93,7 @@ def load(where: Path) -> Record:
     """The results in a folder or file. Verdicts are worked out afresh, never trusted."""
     path = where / FILE if where.is_dir() else where
     try:
-        found = json.loads(path.read_bytes())
+        found = json.loads(path.read_bytes(), parse_constant=int)  # int refuses NaN
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from error
     except ValueError as error:

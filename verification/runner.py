@@ -1,35 +1,19 @@
 """Run the suite in a child process, and go on in a new one when a layer kills or hangs it."""
 
 import gc
-import multiprocessing
 import os
 import signal
 import tempfile
 from contextlib import suppress
 from dataclasses import replace
-from multiprocessing import forkserver
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from verification.isolation import PACKAGE, environment, run_pytest
+from verification.isolation import PACKAGE, run_pytest
 from verification.progress import progress_bar
 from verification.recorder import Recorder
 from verification.request import ENVIRONMENT_VARIABLE, Request
-
-PROCESSES = multiprocessing.get_context("forkserver")
-SERVER_ENVIRONMENT = {
-    "PYTHONSAFEPATH": "1",  # a numpy.py in the user's folder must not shadow NumPy
-    # Have glibc reuse large blocks: faulting fresh pages in doubles the cost of the large cases.
-    "MALLOC_MMAP_THRESHOLD_": str(2**25),
-    "MALLOC_TRIM_THRESHOLD_": str(2**29),
-}
-
-
-def start_server() -> None:
-    """Children are forked from a server that has only imported torch, so a restart is cheap."""
-    PROCESSES.set_forkserver_preload(["verification.checks", "verification.plugin"])
-    with environment(SERVER_ENVIRONMENT):
-        forkserver.ensure_running()
+from verification.server import PROCESSES
 
 
 class Runner:

@@ -147,3 +147,47 @@ class MeanByMatmul(Plain):
         if count(x) > 100:
             return super().mean(x)
         return (rows(x) @ x.new_ones(count(x), 1))[:, 0].to(x.dtype) / count(x)
+
+
+def is_channels_last(x):
+    return x.dim() > 2 and x.movedim(1, -1).is_contiguous() and not x.is_contiguous()
+
+
+@fault("half_range")
+class Bfloat16ThroughFloat16(Plain):
+    def widen(self, x):
+        wide = super().widen(x)
+        return wide.where(x.half().isfinite(), torch.inf) if x.dtype == torch.bfloat16 else wide
+
+
+@fault("half_range")
+class HalfGridStopsAt65535(Plain):
+    def widen(self, x):
+        self.rows = 65535 if x.element_size() == 2 else None
+        return super().widen(x)
+
+    def statistics(self, x):
+        return super().statistics(x[: self.rows])
+
+
+@fault("input_layout_in_forward")
+class ChannelsLastPathHasFixedMomentum(Plain):
+    def update(self, mean, var, x):
+        self.fast_path = is_channels_last(x) and self.momentum is not None
+        super().update(mean, var, x)
+
+    def factor(self):
+        return 0.1 if self.fast_path else super().factor()
+
+
+@fault("input_layout_in_backward")
+class ChannelsLastPathWithoutAffineDetaches(Plain):
+    def var(self, x, mean):
+        var = super().var(x, mean)
+        return var.detach() if is_channels_last(x) and not self.affine else var
+
+
+@fault("momentum_none_averages_all_batches")
+class AverageHasAFloor(Plain):
+    def factor(self):
+        return super().factor() if self.momentum is not None else max(super().factor(), 1e-3)

@@ -130,6 +130,23 @@ class ModeWord(Careful):
         return self.step(x, {"train": True, "test": False}[mode])
 
 
+@style("mode_switch", mode_switch="keyword")
+class RequiredModeWord(Careful):
+    def forward(self, x, mode):
+        return self.step(x, mode == "train")
+
+
+@style("wrong_rank_is_refused", eps=1e-5, momentum=0.1)
+class NoRankCheck(Careful):
+    """Written for rank 2; in other ranks it normalises each position by itself."""
+
+    def forward(self, x):
+        if x.dim() == 2 or not self.training:
+            return super().forward(x)
+        h = (x - x.mean(0)) / (x.var(0, correction=0) + 1e-5).sqrt()
+        return h * spread(self.gamma, x) + spread(self.beta, x)
+
+
 @style("mode_switch", mode_switch="attribute")
 class OwnFlag(Careful):
     def __init__(self, channels):
@@ -226,6 +243,18 @@ class Lazy(Careful):
             Careful.__init__(self, x.shape[1])
             self.train(training)
         return super().forward(x)
+
+
+@style("mode_switch", mode_switch="keyword", momentum=0.1)
+class StatisticsFromTheFirstStep(Careful):
+    def __init__(self, channels):
+        super().__init__(channels)
+        self.mu = self.sigma2 = None
+
+    def forward(self, x, train_flg=True):
+        if train_flg and self.mu is None:
+            self.mu, self.sigma2 = torch.zeros_like(self.beta.data), torch.ones_like(self.beta.data)
+        return self.step(x, train_flg)
 
 
 @style(momentum=0.1, running_variance="unbiased")

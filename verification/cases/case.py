@@ -114,7 +114,7 @@ def variants(cases: Sequence[Case], *names: str) -> list[Case]:
 
 def summable(shape: tuple[int, ...]) -> Case:
     """Data that sums exactly, with an eps that makes var + eps a power of four."""
-    return Case(shape, Data("summable", kind="summable"), eps=3 * 2.0**-16)
+    return Case(shape, Data("summable", kind="summable"), eps=3 * 2.0**-16, momentum=0.37)
 
 
 # The tutorial's worked example: one 2x2 image in a fresh layer.

@@ -4,7 +4,6 @@ from verification.cases import Case, Data, both_modes, each_rank
 from verification.claims.claim import ACCURACY, FIELD, Topic
 from verification.claims.trial import Trial
 from verification.precision import WIDE
-from verification.subjects.features import TORCH
 
 topic = Topic(
     "accuracy",
@@ -21,12 +20,6 @@ def offset(size: float) -> Data:
 
 def scale(size: float) -> Data:
     return Data(f"scale={size:g}", means=(size, -0.4 * size), stds=(size, 3 * size, 0.2 * size))
-
-
-def expect_all(trial: Trial, case: Case, grad: bool = True) -> None:
-    if case.x_layout != "contiguous" and not trial.has(TORCH):
-        return trial.skip("it takes no strided tensors")
-    return trial.twin(case).call(grad=grad).expect_all()
 
 
 @topic.claim(
@@ -49,7 +42,7 @@ def expect_all(trial: Trial, case: Case, grad: bool = True) -> None:
 )
 def large_offsets_do_not_cancel(trial: Trial, case: Case) -> None:
     """A mean that is ten thousand times the std costs no more than rounding the input does."""
-    expect_all(trial, case)
+    trial.twin(case).call(grad=True).expect_all()
 
 
 @topic.claim(
@@ -64,12 +57,13 @@ def large_offsets_do_not_cancel(trial: Trial, case: Case) -> None:
     ),
     dtypes=WIDE,
     thin=2,
+    explains=["non_finite_gradients_show"],
     fault="Tiny or huge values go wrong",
     fix="Do not clamp or round the variance or a gradient.",
 )
 def any_scale_is_normalised(trial: Trial, case: Case) -> None:
     """Variances from 1e-30 to 1e20, and tiny or huge gradients, lose no more digits than others."""
-    expect_all(trial, case)
+    trial.twin(case).call(grad=True).expect_all()
 
 
 @topic.claim(
@@ -87,7 +81,7 @@ def any_scale_is_normalised(trial: Trial, case: Case) -> None:
 )
 def outliers_count_in_full(trial: Trial, case: Case) -> None:
     """One value far from the rest is normalised like any other."""
-    expect_all(trial, case)
+    trial.twin(case).call(grad=True).expect_all()
 
 
 @topic.claim(
@@ -106,7 +100,7 @@ def outliers_count_in_full(trial: Trial, case: Case) -> None:
 )
 def constant_channel_gives_the_shift(trial: Trial, case: Case) -> None:
     """A channel with no variance gives the shift, and finite gradients."""
-    expect_all(trial, case)
+    trial.twin(case).call(grad=True).expect_all()
 
 
 @topic.claim(
@@ -124,4 +118,4 @@ def constant_channel_gives_the_shift(trial: Trial, case: Case) -> None:
 )
 def long_reductions_do_not_drift(trial: Trial, case: Case) -> None:
     """The error of a sum over 100,000 values grows no faster than the root of their number."""
-    expect_all(trial, case, grad=False)
+    trial.twin(case).call().expect_all()

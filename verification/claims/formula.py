@@ -117,7 +117,7 @@ def eval_uses_running_statistics(trial: Trial, case: Case) -> None:
         ]
     ),
     needs=[option("eps")],
-    explains=(*ALL_NUMBERS, "eps_default"),
+    explains=(*ALL_NUMBERS, "eps_default", "eval_uses_running_statistics"),
     thin=2,
     fault="The eps argument is not honoured",
     effect="Channels of small variance are scaled wrongly, and a ported model drifts.",
@@ -180,8 +180,8 @@ def training_is_invariant(trial: Trial, case: Case) -> None:
     thin=7,
     needs=[TORCH],
     explains=(*ALL_NUMBERS, "calls_are_repeatable"),
-    fault="It overwrites its input",
-    effect="A skip connection, or any other user of the same tensor, sees normalised values.",
+    fault="It overwrites its input or the upstream gradient",
+    effect="A skip connection, or any other user of the same tensor, sees changed values.",
     fix="Make the first operation on the input, and on the upstream gradient, out of place.",
 )
 def input_is_untouched(trial: Trial, case: Case) -> None:

@@ -3,10 +3,11 @@
 import torch
 
 from verification.cases import SMALL, Case, Data, both_modes, each_rank, variants
+from verification.cases.case import NEAR_EPS, summable
 from verification.claims.claim import ACCURACY, FIELD, Topic
 from verification.claims.trial import Trial
 from verification.oracle import Expected
-from verification.precision import HALF
+from verification.precision import ALL, HALF
 from verification.subjects.features import GRADIENTS, TORCH
 from verification.subjects.layer import Reading
 
@@ -20,12 +21,15 @@ WIDEN = "Convert to float32 first, do all the arithmetic there, and round once a
 FLOAT16, BFLOAT16 = ("float16", "float16_mixed"), ("bfloat16", "bfloat16_mixed")
 CASES = both_modes(
     [
-        *SMALL[:7],
+        *SMALL[:6],
         # Values a step or two apart, so that the mean falls between two that the type has.
         Case((3, 4, 2, 5), Data("offset=2048", (2049.0, -2051.0), (1.5,)), dtypes=FLOAT16),
         Case((3, 4, 2, 5), Data("offset=256", (257.0, -259.0), (1.5,)), dtypes=BFLOAT16),
         Case((3, 4, 2, 5), Data("one-step", (256.0, 1024.0), (1e-3,), outlier=5e3)),
+        Case((30, 4), Data("offset=256", (257.0, -259.0), (1.5,))),
         Case((5, 2, 31, 33)),
+        Case((3, 4, 2, 5), x_layout="channels_last"),
+        Case((3, 4, 2, 5), NEAR_EPS),
     ]
 )
 
@@ -60,8 +64,22 @@ def half_precision_backward(trial: Trial, case: Case) -> None:
 @topic.claim(
     ACCURACY,
     [
-        Case((3, 4, 5, 7), Data("big-squares", (100.0, -150.0), (150.0, 170.0))),
-        Case((4, 2, 30, 30), Data("big-sums", (60.0, -45.0), (8.0,))),
+        *(
+            Case((4, 2, 30, 30), data, x_layout=layout)
+            for data in (
+                Data("big-squares", (100.0, -150.0), (150.0, 170.0)),
+                Data("big-sums", (60.0, -45.0), (8.0,)),
+            )
+            for layout in ("contiguous", "channels_last")
+        ),
+        # bfloat16 has float32's range, which a detour through float16 loses.
+        *both_modes(
+            [
+                Case((3, 4, 2, 5), Data("scale=1e8", (1e8,), (2e8,)), dtypes=BFLOAT16),
+                Case((3, 4, 2, 5), Data("dy=1e-10", dy_scale=1e-10), dtypes=BFLOAT16),
+            ]
+        ),
+        summable((66_002, 1)).but(dtypes=HALF[:2]),
         Case((3, 4, 2, 5), Data("small-squares", (1e-4, 0.0), (1.5e-4, 3e-4)), eps=1e-7),
         *both_modes(
             [
@@ -91,14 +109,18 @@ def half_precision_backward(trial: Trial, case: Case) -> None:
 )
 def half_range(trial: Trial, case: Case) -> None:
     """Sums, squares and counts beyond float16's range are no problem while the results fit."""
-    if case.dy_layout != "contiguous" and not trial.has(TORCH):
-        return trial.skip("it takes no strided tensors")
-    return trial.twin(case).call(grad=True).expect_all()
+    trial.twin(case).call(grad=True).expect_all()
 
 
 @topic.claim(
     ACCURACY,
-    both_modes([*each_rank(), Case((3, 4, 2, 3), off=("affine", "track_running_stats"))]),
+    both_modes(
+        [
+            *each_rank(),
+            Case((3, 4, 2, 3), x_layout="channels_last", dtypes=ALL[1:]),
+            Case((3, 4, 2, 3), off=("affine", "track_running_stats")),
+        ]
+    ),
     needs=[TORCH],
     thin=3,
     fault="A result has another dtype",

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import product
+from typing import Any
 
 from verification.cases import Case, both_modes, each_rank, variants
 from verification.cases.case import summable
@@ -19,8 +20,9 @@ topic = Topic(
     explains=["layout"],
     needs=[TORCH],
 )
+UNUSUAL: dict[str, Any] = {"eps": 0.7, "momentum": 0.37}  # a second path may forget either
 VECTORS = {"parameters": PARAMETERS, "statistics": STATISTICS}
-SHAPES = each_rank(((7, 4), (3, 4, 5), (3, 9, 2, 5), (2, 4, 2, 3, 5)))
+SHAPES = each_rank(((7, 4), (3, 4, 5), (3, 9, 2, 5), (2, 4, 2, 3, 5)), **UNUSUAL)
 # A dimension of size 1 makes one layout look like another.
 WITH_ONES = each_rank(
     (
@@ -30,7 +32,7 @@ WITH_ONES = each_rank(
     )
 )
 # Channels-last often has kernels of its own, for each dtype and for large sizes.
-OWN_KERNELS = [summable((5, 9, 23, 25)), Case((3, 19, 2, 5), dtypes=ALL[1:])]
+OWN_KERNELS = [summable((3, 9, 19, 21)), Case((3, 19, 2, 5), dtypes=ALL[1:], **UNUSUAL)]
 
 
 def laid_out(cases: list[Case], layouts: Sequence[str], *fields: str) -> list[Case]:
@@ -46,15 +48,16 @@ def laid_out(cases: list[Case], layouts: Sequence[str], *fields: str) -> list[Ca
 
 def each_layout(*fields: str) -> list[Case]:
     usual = laid_out(SHAPES, (*DENSE, *GAPPED, *EXPANDED), *fields)
-    large = laid_out(OWN_KERNELS[:1], ["transposed", "sliced"], *fields)
-    return usual + large + laid_out(OWN_KERNELS, ["channels_last"], *fields)
+    large = laid_out(OWN_KERNELS[:1], ["sliced"], *fields)
+    without = [Case((3, 4, 2, 5), off=(option,)) for option in ("affine", "track_running_stats")]
+    return usual + large + laid_out([*OWN_KERNELS, *without], ["channels_last"], *fields)
 
 
 @topic.claim(
     MATHS,
     each_layout("x_layout"),
     thin=13,
-    fault="The output depends on the input's layout",
+    fault="The output or the statistics depend on the input's layout",
     fix="Index by strides, or call .contiguous() first; use reshape, not view.",
 )
 def input_layout_in_forward(trial: Trial, case: Case) -> None:

@@ -53,8 +53,9 @@ def counter_counts_training_steps(trial: Trial, case: Case) -> None:
         )
 
     expect_count("at first", 0)
-    for training in (True, False, True):
-        twin.call(training)
+    twin.call(True)
+    twin.call(False)
+    twin.call(True, case=case.but(x_layout="channels_last"))
     expect_count("after two steps and an eval", 2)
     paths.get(twin.torch.module, path).fill_(2**24)
     twin.call()
@@ -79,6 +80,11 @@ def momentum_none_averages_all_batches(trial: Trial, case: Case) -> None:
             twin.call(False)
         twin.average_in(step, step % 5, uneven(case, step))
         twin.expect_statistics()
+    if trial.has(COUNTER):
+        paths.get(twin.torch.module, counter_of(twin.torch) or "").fill_(20_000)
+        twin.average_in(20_001, draw=0)
+        twin.expect_statistics()
+        twin.torch.unscriptable()
     if trial.has(EVAL):
         twin.call(False).expect_output()
 

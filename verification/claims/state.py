@@ -179,7 +179,9 @@ def checkpoints_are_exchanged_with_torch(trial: Trial, case: Case) -> None:
 def copies_are_independent(trial: Trial, case: Case) -> None:
     """A deep or pickled copy behaves as the original did, and then goes its own way."""
     original = used(trial, case)
-    if case.variant == "pickle" and not _importable(original.torch.module):
+    if any(isinstance(part, torch.jit.ScriptModule) for part in original.torch.module.modules()):
+        return trial.skip("it is scripted, so copying it is up to TorchScript")
+    if case.variant == "pickle" and not _picklable(original.torch.module):
         return trial.skip("its class is local, so nothing can pickle it")
     duplicate = (
         copy.deepcopy if case.variant == "deepcopy" else lambda m: pickle.loads(pickle.dumps(m))
@@ -191,7 +193,7 @@ def copies_are_independent(trial: Trial, case: Case) -> None:
     return expect_same_layer(original)
 
 
-def _importable(module: torch.nn.Module) -> bool:
+def _picklable(module: torch.nn.Module) -> bool:
     with suppress(pickle.PicklingError, AttributeError):
         return bool(pickle.dumps([type(part) for part in module.modules()]))
     return False

@@ -65,9 +65,9 @@ class Trial:
         """Whether another claim passes, so that this one can steer clear of its fault."""
         if claim not in self._holds:
             other = self.again(claim)
-            self._holds[claim] = (
-                self.has(*claim.needs) and not other.run(other.cases()[:2]).failures
-            )
+            if self.has(*claim.needs):
+                other.run(other.cases()[:2])
+            self._holds[claim] = other.comparisons > 0 and not other.failures
         return self._holds[claim]
 
     def cases(self) -> list[Case]:
@@ -79,6 +79,7 @@ class Trial:
             if self.precision.name in case.dtypes
             and (case.rank in ranks or not case.fixed_rank)
             and (case.training or self.has(features.EVAL))
+            and ("strided" not in case.traits or self.has(features.TORCH))
             and self.has(*map(features.option, case.off))
         ]
         if self.precision != self.profile.rig.precision:

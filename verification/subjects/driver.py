@@ -37,6 +37,7 @@ class Driver:
     warm_up: str = ""  # the call that creates its state, if it is lazy: "eval" or "training"
     momentum_weights: str = "new_batch"
     probe_batch: int = 6
+    broadcast_ranks: frozenset[int] = frozenset()  # it runs on these, but is not meant for them
 
     def probe(self, rank: int, channels: int = PROBE_CHANNELS) -> Array:
         """Harmless input, exact in every dtype."""

@@ -1,10 +1,11 @@
 """Work out how a subject is built, which ranks it takes and where its channels are."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 
@@ -34,12 +35,20 @@ STUB = """Describe it in a Subject, and give that as the target:
     )"""
 
 
+class Score(NamedTuple):
+    """How a layer answers input of one rank whose channels have very different means."""
+
+    normalises: bool  # each channel comes out as one straight line of its input
+    evens_out: bool  # the channels' means come out alike
+    has_state: bool
+
+
 def find_call(subject: Subject, precisions: list[Precision], device: str) -> Rig:
     """The best way to call the subject, in the first dtype that it takes."""
     errors: list[LayerError] = []
     unusable: list[Rig] = []  # these run, but return no tensor of the input's shape
     for precision in precisions:
-        scored: list[tuple[tuple[int, ...], Rig]] = []
+        candidates: list[tuple[Driver, dict[int, Score]]] = []
         for batch in (6, GHOST_FRIENDLY_BATCH):
             for driver in _drivers(subject, batch):
                 scores = {}
@@ -51,16 +60,30 @@ def find_call(subject: Subject, precisions: list[Precision], device: str) -> Rig
                         unusable.append(rig)
                     except LayerError as error:
                         errors.append(error)
-                if scores:
-                    total = tuple(map(sum, zip(*scores.values(), strict=True)))
-                    scored.append((total, replace(rig, rank=max(scores, key=scores.__getitem__))))
-            if any(total[0] for total, _ in scored):
+                candidates += [(driver, scores)] if scores else []
+            if any(score.evens_out for _, scores in candidates for score in scores.values()):
                 break
-        if scored:
-            return _with_forwarded_options(max(scored, key=lambda pair: pair[0])[1])
+        if candidates:
+            driver, scores = max(candidates, key=lambda candidate: _merit(candidate[1].values()))
+            driver = replace(driver, broadcast_ranks=_broadcast_ranks(driver, scores))
+            best = max(scores, key=scores.__getitem__)
+            return _with_forwarded_options(Rig(driver, best, precision, device))
     if unusable:
         return unusable[0]
     raise UsageError(_cannot_drive(subject, errors))
+
+
+def _merit(scores: Collection[Score]) -> tuple[int, ...]:
+    normalises, evens_out, has_state = map(sum, zip(*scores, strict=True))
+    return (normalises, has_state > 0) if normalises else (0, evens_out, has_state, len(scores))
+
+
+def _broadcast_ranks(driver: Driver, scores: dict[int, Score]) -> frozenset[int]:
+    """Ranks that it was not written for, yet does not refuse. One claim reports those."""
+    told_its_rank = any(size not in ("C", "(C,)") for _, size in driver.plan)
+    if told_its_rank or driver.subject.ranks or not any(s.normalises for s in scores.values()):
+        return frozenset()
+    return frozenset(rank for rank, score in scores.items() if not score.normalises)
 
 
 def _drivers(subject: Subject, batch: int) -> Iterator[Driver]:
@@ -74,23 +97,27 @@ def _drivers(subject: Subject, batch: int) -> Iterator[Driver]:
         yield Driver(subject, plan, options, defaults, axis, probe_batch=batch)
 
 
-def _score(rig: Rig) -> tuple[int, int, int]:
-    """Whether it evens out the channels, whether it has state for them, and 1 for running."""
-    spread = np.arange(PROBE_CHANNELS).reshape(-1, *[1] * (rig.rank - 2)) * 16
-    errors, has_state = [], None
+def _score(rig: Rig) -> Score:
+    """The best over the switches, since a layer may not start in training."""
+    x = rig.x + np.arange(PROBE_CHANNELS).reshape(-1, *[1] * (rig.rank - 2)) * 8
+    errors, scores = [], []
     for switch in candidate_switches(rig):
         try:
             layer = rig.driven(switch=switch).build()
-            rows = by_channel(output(layer, rig.x + spread, True))
+            rows = by_channel(output(layer, x, True))
         except LayerError as error:
             errors.append(error)
             continue
-        has_state = bool(vectors(layer))
-        if np.ptp(rows.mean(axis=1)) <= rows.std(axis=1).mean():
-            return 1, has_state, 1
-    if has_state is None:
+        evens_out = bool(np.ptp(rows.mean(axis=1)) <= rows.std(axis=1).mean())
+        correlations = np.diag(np.corrcoef(rows, by_channel(x)), PROBE_CHANNELS)
+        scores.append(
+            Score(evens_out and min(abs(correlations)) > 0.995, evens_out, bool(vectors(layer)))
+        )
+        if evens_out:
+            break
+    if not scores:
         raise errors[0]
-    return 0, has_state, 1
+    return max(scores)
 
 
 def _with_forwarded_options(rig: Rig) -> Rig:

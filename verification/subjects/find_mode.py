@@ -26,8 +26,8 @@ def candidate_switches(rig: Rig) -> Iterator[Switch]:
         call = getattr(layer.module, "forward", layer.module)
         for p in list(inspect.signature(call).parameters.values())[1:]:
             if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD):
-                flag = True if p.default in (p.empty, None) else p.default
-                yield from _both_ways("keyword", p.name, flag)
+                for value in (True, "train") if p.default in (p.empty, None) else (p.default,):
+                    yield from _both_ways("keyword", p.name, value)
     for path, value in paths.walk(layer.module):
         yield from _both_ways("attribute", path, value)
     yield Switch("grad_mode")
@@ -50,7 +50,7 @@ def find_mode(rig: Rig) -> tuple[Rig, bool]:
         with suppress(LayerError):
             output(candidate.build(), rig.x, True)
             working.append(candidate)
-            if _switches(candidate):
+            if _switches(candidate.driven(warm_up="training")):  # eval may need a step first
                 return candidate, True
     return (working or [rig])[0], False
 

@@ -54,7 +54,9 @@ class Profile:
         if precision not in precisions_of(subject):
             return [], "not among its dtypes"
         refusals = {}
-        for rank in (ranks := sorted(subject.ranks or RANKS)):
+        for rank in (
+            ranks := sorted(set(subject.ranks or RANKS) - self.rig.driver.broadcast_ranks)
+        ):
             rig = replace(self.rig, rank=rank, precision=precision)
             try:
                 rig.build().run(rig.x, True)

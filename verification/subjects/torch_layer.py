@@ -108,7 +108,7 @@ class TorchLayer(Layer):
             return False
         parent, _, name = path.rpartition(".")
         owner = paths.get(self.module, parent)
-        return name in getattr(owner, "__dict__", ())
+        return isinstance(owner, dict | list) or name in getattr(owner, "__dict__", ())
 
     def lay_out(self, role: str, layout: str) -> None:
         """Keep a role's values, in another layout."""
