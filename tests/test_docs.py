@@ -41,5 +41,5 @@ def test_the_known_deviations_example_loads(folder):
 
 def test_links_lead_to_files():
     for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
-        for link in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text()):
+        for link in re.findall(r"\]\(([^)#: ]+)[)#]", page.read_text()):
             assert (page.parent / link).exists(), f"{page.name} links to {link}"

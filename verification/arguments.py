@@ -71,7 +71,7 @@ def parser() -> argparse.ArgumentParser:
             default=[],
             type=str.lower,
             choices=choices,
-            metavar=name[0].upper(),
+            metavar=name.upper(),
             help=text,
         )
 

@@ -40,7 +40,7 @@ class Relay:
 
 
 class Reporter(Relay):
-    """Writes the report at the end of a session in which any of the suite ran."""
+    """Writes the report of a session in which any of the suite ran."""
 
     def __init__(self, folder: Path) -> None:
         super().__init__(self.record)
@@ -51,12 +51,17 @@ class Reporter(Relay):
         if kind == "plan" and not self.recorder.plan:
             report.invalidate(self.folder)
         self.recorder.add(item, kind, data)
+        if kind == "done" and self.recorder.is_finished():
+            self.write(None)  # now, since the unit tests that follow take minutes
 
     def pytest_sessionfinish(self, exitstatus: int) -> None:
-        if self.recorder.plan:
+        if self.recorder.plan and not self.lines:
             interrupted = exitstatus == pytest.ExitCode.INTERRUPTED
-            results = self.recorder.results("the run was interrupted" if interrupted else None)
-            self.lines = summary(results, report.write_checks(results, self.folder), brief=True)
+            self.write("the run was interrupted" if interrupted else None)
+
+    def write(self, unfinished: str | None) -> None:
+        results = self.recorder.results(unfinished)
+        self.lines = summary(results, report.write_checks(results, self.folder), brief=True)
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         if self.lines:

@@ -77,6 +77,9 @@ class Recorder:
             ):
                 self.lose(key, reason, "not_run")
 
+    def is_finished(self) -> bool:
+        return len(self.settled) == self.plan["items"]
+
     def progress(self) -> tuple[int, int]:
         wanted = [key for key, check in self.checks.items() if check["required"]]
         return sum(key in self.settled for key in wanted), len(wanted)

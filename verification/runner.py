@@ -1,6 +1,5 @@
 """Run the suite in a child process, and go on in a new one when a layer kills or hangs it."""
 
-import gc
 import os
 import signal
 import tempfile
@@ -93,8 +92,6 @@ class Runner:
 def _child(sender: Connection, folder: Path, jobs: int) -> None:
     from verification.plugin import Relay
 
-    gc.freeze()  # or each collection walks all of torch
-    gc.set_threshold(50_000)
     os.setsid()  # so that it can be killed together with its workers
     with open(folder / "log", "w") as log:  # layers print, and that is not the report
         os.dup2(log.fileno(), 1)

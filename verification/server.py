@@ -16,6 +16,6 @@ SERVER_ENVIRONMENT = {
 
 def start_server() -> None:
     """Children are forked from a server that has only imported torch, so a restart is cheap."""
-    PROCESSES.set_forkserver_preload(["verification.checks", "verification.plugin"])
+    PROCESSES.set_forkserver_preload(["verification.preloaded"])
     with environment(SERVER_ENVIRONMENT):
         forkserver.ensure_running()

@@ -29,12 +29,14 @@ except UsageError as error:
 WHOLE_CATALOGUE = not (REQUEST.claims or REQUEST.levels or REQUEST.cases)
 
 Emit = Callable[..., None]
+ITEMS: list[str] = []
 _UNSENT_PLAN = [True]
 
 
 def items(name: str, by_id: dict[str, Any]) -> pytest.MarkDecorator:
     settled = set(REQUEST.settled)
     left = {key: value for key, value in by_id.items() if key not in settled}
+    ITEMS.extend(left)
     return pytest.mark.parametrize(name, left.values(), ids=left)
 
 
@@ -54,6 +56,7 @@ def plan() -> dict[str, Any]:
         "convention": REQUEST.convention,
         "strict": REQUEST.strict,
         "claims": [claim.describe() for claim in CATALOGUE.values()],
+        "items": len(ITEMS),
         "targets": REQUEST.targets,
         "checks": {check.id: check.planned() for check in CHECKS},
     }

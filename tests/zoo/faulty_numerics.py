@@ -187,7 +187,7 @@ class ChannelsLastPathWithoutAffineDetaches(Plain):
         return var.detach() if is_channels_last(x) and not self.affine else var
 
 
-@fault("momentum_none_averages_all_batches")
+@fault("average_resumes_from_a_checkpoint")
 class AverageHasAFloor(Plain):
     def factor(self):
         return super().factor() if self.momentum is not None else max(super().factor(), 1e-3)

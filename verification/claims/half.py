@@ -3,7 +3,7 @@
 import torch
 
 from verification.cases import SMALL, Case, Data, both_modes, each_rank, variants
-from verification.cases.case import NEAR_EPS, summable
+from verification.cases.case import summable
 from verification.claims.claim import ACCURACY, FIELD, Topic
 from verification.claims.trial import Trial
 from verification.oracle import Expected
@@ -29,7 +29,7 @@ CASES = both_modes(
         Case((30, 4), Data("offset=256", (257.0, -259.0), (1.5,))),
         Case((5, 2, 31, 33)),
         Case((3, 4, 2, 5), x_layout="channels_last"),
-        Case((3, 4, 2, 5), NEAR_EPS),
+        Case((3, 4, 2, 5), Data("near-eps", (1e-3, 0.0), (3e-3, 1e-3))),
     ]
 )
 

@@ -158,6 +158,7 @@ def statistics_do_not_affect_training(trial: Trial, case: Case) -> None:
     variants([Case((3, 2, 1, 2))], "1030 steps", "late in training"),
     dtypes=ONE,
     spreads=False,
+    explains=["average_resumes_from_a_checkpoint"],
     fault="The update changes as training goes on",
     fix="Apply the same update at every step, whatever the step count.",
 )

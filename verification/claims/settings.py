@@ -80,11 +80,6 @@ def momentum_none_averages_all_batches(trial: Trial, case: Case) -> None:
             twin.call(False)
         twin.average_in(step, step % 5, uneven(case, step))
         twin.expect_statistics()
-    if trial.has(COUNTER):
-        paths.get(twin.torch.module, counter_of(twin.torch) or "").fill_(20_000)
-        twin.average_in(20_001, draw=0)
-        twin.expect_statistics()
-        twin.torch.unscriptable()
     if trial.has(EVAL):
         twin.call(False).expect_output()
 

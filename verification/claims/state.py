@@ -123,20 +123,22 @@ def state_is_saved_and_loaded(trial: Trial, case: Case) -> None:
 
 @topic.claim(
     MATHS,
+    variants([CASE], "after 3 steps", "after 20000 steps"),
     dtypes=ONE,
     needs=[CHECKPOINTS, CUMULATIVE, COUNTER],
-    fault="A checkpoint loses the batch count",
-    effect="With momentum=None, resumed training forgets all earlier batches.",
-    fix="Keep num_batches_tracked as a persistent buffer, and read the count from it.",
+    fault="momentum=None does not go on from a checkpoint's batch count",
+    effect="With momentum=None, resumed training weights its batches wrongly.",
+    fix="Keep num_batches_tracked as a persistent buffer, and use 1 / its value.",
 )
 def average_resumes_from_a_checkpoint(trial: Trial, case: Case) -> None:
-    """With momentum=None, a reloaded layer goes on as the saved one does."""
+    """With momentum=None, a reloaded layer goes on averaging from the saved batch count."""
     source, target = trial.twin(case, momentum=None), trial.twin(case, momentum=None)
-    for draw in range(3):
-        source.average_in(draw + 1, draw)
+    source.average_in(1, draw=0)
+    steps = int(case.variant.split()[1])
+    paths.get(source.torch.module, counter_of(source.torch) or "").fill_(steps)
     target.layer.restore(source.layer.save())
     resumed = source.of(target.layer)
-    resumed.average_in(4, 3)
+    resumed.average_in(steps + 1, draw=1)
     resumed.expect_statistics()
 
 

@@ -12,6 +12,10 @@ from verification.errors import UsageError
 
 DEBIAN = Path("/usr/share/datasets/fashion-mnist")
 URL = "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion/"
+HOW_TO_GET = (
+    "Get Fashion-MNIST with `apt-get install dataset-fashion-mnist`, "
+    f"or put its four files from {URL} in a folder and pass --data DIR."
+)
 # The publisher's MD5 of each archive, and the SHA-256 of its content: Debian recompresses them.
 FILES = {
     "train-images-idx3-ubyte": (
@@ -44,7 +48,7 @@ def _find(folder: Path, name: str) -> Path:
     for path in (folder / f"{name}.gz", folder / name):
         if path.is_file():
             return path
-    raise UsageError(f"there is no {name}.gz, or {name}, in {folder}")
+    raise UsageError(f"there is no {name}.gz, or {name}, in {folder}. {HOW_TO_GET}")
 
 
 def _download(name: str) -> Path:
@@ -54,10 +58,7 @@ def _download(name: str) -> Path:
         return Path(pooch.retrieve(f"{URL}{name}.gz", checksum, f"{name}.gz", cache))
     except (OSError, ValueError) as error:
         cause = "has a wrong checksum" if type(error) is ValueError else "could not be downloaded"
-        raise UsageError(
-            f"{name}.gz {cause}. Get Fashion-MNIST with `apt-get install dataset-fashion-mnist`, "
-            f"or put its four files from {URL} in a folder and pass --data DIR."
-        ) from error
+        raise UsageError(f"{name}.gz {cause}. {HOW_TO_GET}") from error
 
 
 def _read(path: Path, name: str) -> np.ndarray:
