@@ -3,9 +3,12 @@
 import atexit
 import gc
 import os
+import signal
+from importlib import import_module
 
-import verification.checks
-import verification.plugin  # noqa: F401
+signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C during the imports needs no traceback
+import_module("verification.checks")
+import_module("verification.plugin")
 
 gc.freeze()  # or each collection walks all of torch
 gc.set_threshold(50_000)
