@@ -1,20 +1,23 @@
 """Run the catalogue on a layer in this process, without pytest around it."""
 
-from verification import results
-from verification.checks import checks_for
+from msgspec import to_builtins
+
 from verification.claims import CATALOGUE
-from verification.precision import ALL
-from verification.request import Request
+from verification.engine.loaded import LoadedSubject
+from verification.engine.plan import checks_for
+from verification.reference.precision import ALL
+from verification.results.records import Results
+from verification.results.request import Request
+from verification.results.verdicts import concluded
 from verification.subjects import loader
-from verification.target import Target
 
 
 def target_for(layer, **request):
     request = Request(devices=["cpu"], **request)
     if isinstance(layer, str):
-        return Target(layer, request)
+        return LoadedSubject(layer, request)
     subject = loader.as_subject(layer)
-    return Target(
+    return LoadedSubject(
         f"{subject.layer.__module__}:{getattr(subject.layer, '__name__', 'f')}", request, subject
     )
 
@@ -22,14 +25,16 @@ def target_for(layer, **request):
 def diagnose(layer, **request):
     """The subject's record, with its checks."""
     target = target_for(layer, **request)
-    subject = target.describe() | {"ranks": {dtype: target.ranks(dtype) or [] for dtype in ALL}}
     checks = [check.run() for check in checks_for([target], target.request)]
-    errors = [check["reason"] for check in checks if check["status"] == "error"]
+    errors = [check.reason for check in checks if check.status == "error"]
     assert not errors, errors[0]
-    catalogue = [claim.describe() for claim in CATALOGUE.values()]
-    run = {"subjects": [subject], "checks": checks, "claims": catalogue}
-    results.concluded(results.blank() | run | {"strict": target.request.strict})
-    return subject | {"checks": checks}
+    run = Results(
+        subjects=[target.describe(*ALL)],
+        checks=checks,
+        claims=[claim.describe() for claim in CATALOGUE.values()],
+        strict=target.request.strict,
+    )
+    return to_builtins(concluded(run).subjects[0]) | {"checks": to_builtins(checks)}
 
 
 def with_status(subject, status="violated"):

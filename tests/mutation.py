@@ -16,11 +16,11 @@ from pathlib import Path
 from cosmic_ray.mutating import mutate_code
 from cosmic_ray.plugins import get_operator, operator_names
 
-from verification.checks import checks_for
-from verification.errors import UsageError
+from verification.common.errors import UsageError
+from verification.engine.loaded import LoadedSubject
+from verification.engine.plan import checks_for
 from verification.layers import custom
-from verification.request import Request
-from verification.target import Target
+from verification.results.request import Request
 
 SOURCE = Path(custom.__file__).read_text()
 SUBJECT = """
@@ -49,8 +49,10 @@ def check(code):
         Path(folder, "mutant.py").write_text(code + SUBJECT)
         request = Request(devices=["cpu"])
         try:
-            for each in checks_for([Target(f"{folder}/mutant.py:subject", request)], request):
-                if each.run()["status"] == "violated":
+            for each in checks_for(
+                [LoadedSubject(f"{folder}/mutant.py:subject", request)], request
+            ):
+                if each.run().status == "violated":
                     sys.exit(1)
         except UsageError:
             sys.exit(2)
@@ -64,7 +66,7 @@ def outcome(code):
 
 
 if __name__ == "__main__":
-    multiprocessing.set_forkserver_preload(["verification.checks", "cosmic_ray.mutating"])
+    multiprocessing.set_forkserver_preload(["verification.engine.check", "cosmic_ray.mutating"])
     assert outcome(SOURCE) == "survived", "the layer itself must pass"
     codes, score = list(dict.fromkeys(mutants())), Counter()
     with ThreadPoolExecutor(multiprocessing.cpu_count()) as pool:

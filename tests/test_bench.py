@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from verification.bench import run
+from verification.studies.bench import run
 
 
 @pytest.fixture(autouse=True)

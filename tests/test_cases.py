@@ -5,12 +5,12 @@ import pytest
 import torch
 
 from tests.diagnosis import diagnose
-from verification.cases import Case, batch_for, layouts
-from verification.cases.case import summable
 from verification.claims import CATALOGUE
-from verification.claims.trial import Trial
-from verification.precision import PRECISIONS
-from verification.subjects.placement import Placed
+from verification.harness.score import Score
+from verification.reference.cases import Case, batch_for, layouts
+from verification.reference.cases.case import summable
+from verification.reference.precision import PRECISIONS
+from verification.subjects.drive.placement import Placed
 
 FLOAT32 = PRECISIONS["float32"]
 
@@ -50,25 +50,26 @@ def test_the_seed_decides_the_numbers():
 
 
 def test_no_case_would_pass_a_result_of_all_zeros(monkeypatch):
-    rejects, expect = defaultdict(bool), Trial.expect
+    rejects, expect = defaultdict(bool), Score.expect
 
-    def watched(trial, reading, expected, layer=None):
+    def watched(score, reading, expected, layer=None):
         if np.any(expected.value):
-            key = trial.claim.name, trial.precision.name, trial.case.name
-            rejects[key] |= expected.ratios(np.zeros(expected.value.shape)).max() > 1
-        expect(trial, reading, expected, layer)
+            rejects[score, score.case.name] |= (
+                expected.ratios(np.zeros(expected.value.shape)).max() > 1
+            )
+        expect(score, reading, expected, layer)
 
-    monkeypatch.setattr(Trial, "expect", watched)
+    monkeypatch.setattr(Score, "expect", watched)
     diagnose("custom")
     assert len(rejects) > 1500
     assert [key for key, rejected in rejects.items() if not rejected] == []
 
 
 def test_a_claim_that_compares_nothing_is_an_error(monkeypatch):
-    monkeypatch.setitem(vars(CATALOGUE["order_is_kept"]), "check", order_is_kept)
+    monkeypatch.setitem(vars(CATALOGUE["order_is_kept"]), "body", order_is_kept)
     with pytest.raises(AssertionError, match="compared nothing"):
         diagnose("custom", claims=["order_is_kept"])
 
 
-def order_is_kept(trial, case):
+def order_is_kept(checker, case):
     pass

@@ -6,9 +6,9 @@ from tests.diagnosis import diagnose, findings, with_status
 from tests.zoo import faulty_backward, faulty_forward, faulty_numerics, faulty_state
 from tests.zoo.base import FAULTS
 from tests.zoo.sound import SOUND, SerialSums
-from verification.aspects import ALL_NUMBERS
 from verification.claims import CATALOGUE, TOPICS
-from verification.target import controlled
+from verification.engine.loaded import controlled
+from verification.reference.stages import ALL_NUMBERS
 
 
 def name(layer):

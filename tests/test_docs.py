@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from tests.conftest import ROOT
-from verification import known
 from verification.claims import CATALOGUE
+from verification.engine import known
 
 
 def blocks(page, language="python"):

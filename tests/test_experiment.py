@@ -11,9 +11,9 @@ import torch
 
 from tests.diagnosis import target_for
 from tests.zoo import wild
-from verification.errors import UsageError
-from verification.experiment import data
-from verification.subjects.in_model import InModel
+from verification.common.errors import UsageError
+from verification.studies.experiment import data
+from verification.studies.in_model import InModel
 
 DEBIAN, LABELS = data.DEBIAN, "t10k-labels-idx1-ubyte"
 real_data = pytest.mark.skipif(not DEBIAN.is_dir(), reason="dataset-fashion-mnist is not installed")
@@ -54,7 +54,7 @@ def test_a_short_experiment_joins_the_page_and_outlives_a_check(bnverify, monkey
 )
 def test_any_subject_fits_into_a_model(layer, rank):
     x = torch.randn((5, 3, 4, 2)[:rank])
-    model = InModel(target_for(layer).profile, 3, rank, "cpu")
+    model = InModel(target_for(layer).discovery, 3, rank, "cpu")
     torch.testing.assert_close(
         model(x), torch.nn.functional.batch_norm(x, None, None, training=True)
     )

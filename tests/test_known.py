@@ -4,9 +4,9 @@ import pytest
 
 from tests.diagnosis import diagnose, with_status
 from tests.zoo.faulty_backward import ViewsItsInput
-from verification import known
 from verification.claims import CATALOGUE
-from verification.errors import UsageError
+from verification.common.errors import UsageError
+from verification.engine import known
 
 ENTRY = """# why we allow this
 [[deviation]]

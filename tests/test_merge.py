@@ -1,11 +1,15 @@
 import json
 from pathlib import Path
 
+import msgspec
 import pytest
 
 from tests.conftest import ROOT
-from verification import known, results
 from verification.claims import CATALOGUE
+from verification.engine import known
+from verification.results import files
+from verification.results.records import Results
+from verification.results.verdicts import concluded
 
 ONE = ("--claim", "tracked_variance")
 
@@ -17,7 +21,7 @@ def as_if_on_a_gpu(source, target):
     run["checks"] = [cpu | {"device": device} for device in ("cuda", "cuda-nocudnn")]
     run["environment"]["gpu"] = "Test card"
     Path(target).mkdir()
-    results.save(results.concluded(run), Path(target, "conformance.json"))
+    files.save(concluded(msgspec.convert(run, Results)), Path(target, "conformance.json"))
 
 
 def test_a_check_that_ran_replaces_one_that_did_not(bnverify):
@@ -70,8 +74,8 @@ def without(key):
         (lambda text: '{"tests": []}', "is not a bnverify results file"),
         (lambda text: "[1]", "is not a bnverify results file"),
         (lambda text: text.replace('"status": "passed"', '"status": "fine"'), "is damaged"),
-        (without("device"), "is not a bnverify results file"),
-        (without("ratio"), "is not a bnverify results file"),
+        (without("device"), "is damaged: Object missing required field `device`"),
+        (without("ratio"), "is damaged: Object missing required field `ratio`"),
         (
             lambda text: json.dumps((run := json.loads(text)) | {"checks": run["checks"][1:]}),
             "is damaged",

@@ -6,9 +6,9 @@ import mpmath
 import numpy as np
 import pytest
 
-from verification import oracle
-from verification.oracle import Arithmetic, Expected, Formula, State, arithmetic
-from verification.precision import PRECISIONS
+from verification.reference import oracle
+from verification.reference.oracle import Arithmetic, Expected, Formula, State, arithmetic
+from verification.reference.precision import PRECISIONS
 
 mpmath.mp.dps = 40
 mpf = mpmath.mpf

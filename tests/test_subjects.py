@@ -10,7 +10,7 @@ from tests.diagnosis import diagnose, findings, target_for, with_status
 from tests.zoo import wild
 from tests.zoo.base import Plain
 from verification import Adapter, Subject, Switch
-from verification.errors import UsageError
+from verification.common.errors import UsageError
 
 
 @pytest.mark.parametrize("layer", wild.STYLES, ids=lambda layer: layer.__name__)
@@ -83,7 +83,7 @@ def test_any_convention_is_measured_exactly(seed):
         def tracked_var(self, var, x):
             return var * self.bessel(x) if unbiased_running else var
 
-    found = target_for(Hidden).profile.fingerprint
+    found = target_for(Hidden).discovery.fingerprint
     assert (found.eps, found.momentum) == (eps, momentum)
     assert (found.eps_placement == "outside_root") == outside
     assert (found.output_variance == "unbiased") == unbiased_output

@@ -3,20 +3,22 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from verification.common.version import VERSION
+
 if TYPE_CHECKING:
-    from verification.checks import parametrize_with_claims
-    from verification.subjects.adapter import Adapter
+    from verification.run.parametrize import parametrize_with_claims
+    from verification.subjects.drive.adapter import Adapter
     from verification.subjects.subject import Subject, Switch
 
-__version__ = "0.1.0"
+__version__ = VERSION
 __all__ = ["Adapter", "Subject", "Switch", "parametrize_with_claims"]
 
 # Imported on first use, so that the command line starts without torch.
 _HOMES = {
-    "Adapter": "subjects.adapter",
+    "Adapter": "subjects.drive.adapter",
     "Subject": "subjects.subject",
     "Switch": "subjects.subject",
-    "parametrize_with_claims": "checks",
+    "parametrize_with_claims": "run.parametrize",
 }
 
 

@@ -2,7 +2,7 @@
 
 from importlib import import_module
 
-from verification.claims.claim import Claim
+from verification.harness.claim import Claim
 
 TOPICS = (
     "identity",

@@ -1,9 +1,10 @@
 """Numerical quality in float32 and float64, under the strict bound."""
 
-from verification.cases import Case, Data, both_modes, each_rank
-from verification.claims.claim import ACCURACY, FIELD, Topic
-from verification.claims.trial import Trial
-from verification.precision import WIDE
+from verification.harness.checker import Checker
+from verification.harness.claim import ACCURACY, FIELD, Topic
+from verification.harness.pair import Pair
+from verification.reference.cases import Case, Data, both_modes, each_rank
+from verification.reference.precision import WIDE
 
 topic = Topic(
     "accuracy",
@@ -40,9 +41,9 @@ def scale(size: float) -> Data:
     effect="On data with a large offset the output is far off, or NaN.",
     fix="Subtract the mean before squaring (two passes, or Welford); E[x^2] - E[x]^2 cancels.",
 )
-def large_offsets_do_not_cancel(trial: Trial, case: Case) -> None:
+def large_offsets_do_not_cancel(checker: Checker, case: Case) -> None:
     """A mean that is ten thousand times the std costs no more than rounding the input does."""
-    trial.twin(case).call(grad=True).expect_all()
+    Pair(checker, case).call(grad=True).expect_all()
 
 
 @topic.claim(
@@ -61,9 +62,9 @@ def large_offsets_do_not_cancel(trial: Trial, case: Case) -> None:
     fault="Tiny or huge values go wrong",
     fix="Do not clamp or round the variance or a gradient.",
 )
-def any_scale_is_normalised(trial: Trial, case: Case) -> None:
+def any_scale_is_normalised(checker: Checker, case: Case) -> None:
     """Variances from 1e-30 to 1e20, and tiny or huge gradients, lose no more digits than others."""
-    trial.twin(case).call(grad=True).expect_all()
+    Pair(checker, case).call(grad=True).expect_all()
 
 
 @topic.claim(
@@ -79,9 +80,9 @@ def any_scale_is_normalised(trial: Trial, case: Case) -> None:
     fault="An outlier is clipped, or spoils its channel",
     fix="Do not clamp the input, the normalised value or the gradient.",
 )
-def outliers_count_in_full(trial: Trial, case: Case) -> None:
+def outliers_count_in_full(checker: Checker, case: Case) -> None:
     """One value far from the rest is normalised like any other."""
-    trial.twin(case).call(grad=True).expect_all()
+    Pair(checker, case).call(grad=True).expect_all()
 
 
 @topic.claim(
@@ -98,9 +99,9 @@ def outliers_count_in_full(trial: Trial, case: Case) -> None:
     effect="A dead or saturated channel turns into noise, or into NaN.",
     fix="Sum in a tree or in higher precision, and keep eps under the root.",
 )
-def constant_channel_gives_the_shift(trial: Trial, case: Case) -> None:
+def constant_channel_gives_the_shift(checker: Checker, case: Case) -> None:
     """A channel with no variance gives the shift, and finite gradients."""
-    trial.twin(case).call(grad=True).expect_all()
+    Pair(checker, case).call(grad=True).expect_all()
 
 
 @topic.claim(
@@ -116,6 +117,6 @@ def constant_channel_gives_the_shift(trial: Trial, case: Case) -> None:
     effect="On large batches or images the statistics, and so the output, are visibly off.",
     fix="Sum in a tree or in blocks, or accumulate in float64.",
 )
-def long_reductions_do_not_drift(trial: Trial, case: Case) -> None:
+def long_reductions_do_not_drift(checker: Checker, case: Case) -> None:
     """The error of a sum over 100,000 values grows no faster than the root of their number."""
-    trial.twin(case).call().expect_all()
+    Pair(checker, case).call().expect_all()

@@ -2,15 +2,20 @@
 
 import numpy as np
 
-from verification.aspects import EVAL_OUTPUT, TRAINING_OUTPUT
-from verification.cases import EXAMPLE, Case, Data, both_modes, each_rank
-from verification.claims.claim import MATHS, ONE, TUTORIAL, Topic
-from verification.claims.trial import Trial
-from verification.oracle import Expected
-from verification.precision import WIDE
-from verification.subjects.features import EVAL, READABLE_STATS, RUNNING_STATS
-from verification.subjects.layer import Reading
-from verification.subjects.rig import by_channel
+from verification.harness.checker import Checker
+from verification.harness.claim import MATHS, ONE, TUTORIAL, Topic
+from verification.harness.pair import Pair
+from verification.harness.provisos import (
+    has_any,
+)
+from verification.reference.cases import EXAMPLE, Case, Data, both_modes, each_rank
+from verification.reference.conventions import STATISTICS
+from verification.reference.oracle import Expected
+from verification.reference.precision import WIDE
+from verification.reference.stages import EVAL_OUTPUT, TRAINING_OUTPUT
+from verification.subjects.discover.features import EVAL, READABLE_STATS, RUNNING_STATS
+from verification.subjects.discover.probe import by_channel
+from verification.subjects.drive.layer import Reading
 
 topic = Topic("consequences", TUTORIAL, "The next layer gets wrong activations.")
 CASES = [EXAMPLE, *each_rank(), Case((8, 3, 3, 4), Data("skewed", kind="skewed"))]
@@ -25,15 +30,15 @@ FIX = "Map each channel by one scale and one offset."
     fault="The output's distribution is not the input's, moved and scaled",
     fix=FIX,
 )
-def only_location_and_scale_change(trial: Trial, case: Case) -> None:
+def only_location_and_scale_change(checker: Checker, case: Case) -> None:
     """The output has the shift as its mean and the scale as its std, and keeps the input's skew."""
-    twin = trial.twin(case)
-    call, bias = twin.call(), twin.state.bias[:, None]
+    pair = Pair(checker, case)
+    call, bias = pair.call(), pair.state.bias[:, None]
     right, bound = by_channel(call.step.output.value) - bias, by_channel(call.step.output.bound)
     for power, name in enumerate(("mean", "variance", "third moment"), 1):
         moment = ((by_channel(call.output) - bias) ** power).mean(axis=1)
         slack = ((abs(right) + bound) ** power - abs(right) ** power).mean(axis=1)
-        trial.expect(
+        checker.expect(
             Reading(name, moment, TRAINING_OUTPUT), Expected((right**power).mean(axis=1), slack)
         )
 
@@ -46,16 +51,16 @@ def only_location_and_scale_change(trial: Trial, case: Case) -> None:
     fault="The order of a channel's values is not kept",
     fix=FIX,
 )
-def order_is_kept(trial: Trial, case: Case) -> None:
+def order_is_kept(checker: Checker, case: Case) -> None:
     """In a channel, a positive scale keeps the values' order and a negative one reverses it."""
-    twin = trial.twin(case)
-    call, order = twin.call(), np.argsort(by_channel(trial.batch(case).x), axis=1)
+    pair = Pair(checker, case)
+    call, order = pair.call(), np.argsort(by_channel(checker.batch(case).x), axis=1)
     y, bound = (
         np.take_along_axis(by_channel(a), order, 1) for a in (call.output, call.step.output.bound)
     )
-    backwards = np.minimum(np.diff(y) * np.sign(twin.state.weight)[:, None], 0)
-    reading = Reading("step against the order", backwards, call.run.output.aspect)
-    trial.expect(reading, Expected(np.zeros_like(backwards), bound[:, 1:] + bound[:, :-1]))
+    backwards = np.minimum(np.diff(y) * np.sign(pair.state.weight)[:, None], 0)
+    reading = Reading("step against the order", backwards, call.run.output.stage)
+    checker.expect(reading, Expected(np.zeros_like(backwards), bound[:, 1:] + bound[:, :-1]))
 
 
 @topic.claim(
@@ -66,12 +71,12 @@ def order_is_kept(trial: Trial, case: Case) -> None:
     fault="Ratios of differences are not kept",
     fix=FIX,
 )
-def differences_scale_alike(trial: Trial, case: Case) -> None:
+def differences_scale_alike(checker: Checker, case: Case) -> None:
     """All differences in a channel are multiplied by one factor, the scale over the std."""
-    call = trial.twin(case).call()
+    call = Pair(checker, case).call()
     right, bound = by_channel(call.step.output.value), by_channel(call.step.output.bound)
     reading = Reading("differences", np.diff(by_channel(call.output)), TRAINING_OUTPUT)
-    trial.expect(reading, Expected(np.diff(right), bound[:, 1:] + bound[:, :-1]))
+    checker.expect(reading, Expected(np.diff(right), bound[:, 1:] + bound[:, :-1]))
 
 
 @topic.claim(
@@ -84,17 +89,17 @@ def differences_scale_alike(trial: Trial, case: Case) -> None:
     effect="A model exported with folded layers predicts differently.",
     fix=FIX,
 )
-def eval_folds_into_a_convolution(trial: Trial, case: Case) -> None:
+def eval_folds_into_a_convolution(checker: Checker, case: Case) -> None:
     """A 1x1 convolution and then the layer in eval equal one convolution with folded weights."""
-    twin, rng, channels = trial.twin(case), np.random.default_rng(trial.seed), case.shape[1]
+    pair, rng, channels = Pair(checker, case), np.random.default_rng(checker.seed), case.shape[1]
     image, kernel = rng.integers(-8, 9, case.shape), rng.integers(-4, 5, (channels, channels)) / 8
-    call, state = twin.call(x=np.einsum("oc,nc...->no...", kernel, image)), twin.state
+    call, state = pair.call(x=np.einsum("oc,nc...->no...", kernel, image)), pair.state
     factor = state.weight * call.step.inverse_std(call.step.column(state.running_var))[:, 0]
     folded = np.einsum("oc,nc...->n...o", kernel * factor[:, None], image)
     folded = np.moveaxis(folded + (state.bias - state.running_mean * factor), -1, 1)
-    convolution_rounding = twin.arithmetic.sum_of(channels) * abs(factor).max() * 4 * channels
+    convolution_rounding = pair.arithmetic.sum_of(channels) * abs(factor).max() * 4 * channels
     expected = Expected(folded, call.step.output.bound + convolution_rounding)
-    trial.expect(Reading("output", call.output, EVAL_OUTPUT), expected)
+    checker.expect(Reading("output", call.output, EVAL_OUTPUT), expected)
 
 
 @topic.claim(
@@ -102,28 +107,26 @@ def eval_folds_into_a_convolution(trial: Trial, case: Case) -> None:
     [Case((16, 3, 2, 2), momentum=0.1)],
     dtypes=ONE,
     needs=[READABLE_STATS],
+    provided=[has_any((role,), f"it has no {role}") for role in STATISTICS],
     statements=(16,),
     fault="The running statistics do not approach the data's",
     effect="Eval normalises with statistics that are not those of the training data.",
     fix="Blend each batch's mean and variance into the running values.",
 )
-def statistics_approach_the_data(trial: Trial, case: Case) -> None:
+def statistics_approach_the_data(checker: Checker, case: Case) -> None:
     """On shuffled, stationary data the running statistics are right up to sampling error."""
-    twin, steps, count = trial.twin(case), 60, case.size // case.shape[1]
-    momentum, start = twin.formula.momentum, twin.state
+    pair, steps, count = Pair(checker, case), 60, case.size // case.shape[1]
+    momentum, start = pair.formula.momentum, pair.state
     for step in range(steps):
-        twin.call(draw=step)
+        pair.call(draw=step)
     mean, var = np.array(case.data.means[:3]), np.array(case.data.stds[:3]) ** 2
     # Seven standard errors of a moving average, which no seed reaches by chance.
     noise, left = 7 * np.sqrt(momentum / (2 - momentum)), (1 - momentum) ** steps
-    tracked = var * (1 if twin.formula.running_variance == "unbiased" else (count - 1) / count)
+    tracked = var * (1 if pair.formula.running_variance == "unbiased" else (count - 1) / count)
     for role, truth, error in (
         ("running_mean", mean, np.sqrt(var / count)),
         ("running_var", tracked, var * np.sqrt(2 / (count - 1))),
     ):
-        if role not in twin.layer.roles:
-            return trial.skip(f"it has no {role}")
-        rounding = twin.state.expected(role, twin.arithmetic).bound
+        rounding = pair.state.expected(role, pair.arithmetic).bound
         faded = truth + left * (getattr(start, role) - truth)
-        trial.expect(twin.layer.read(role), Expected(faded, noise * error + rounding))
-    return None
+        checker.expect(pair.layer.read(role), Expected(faded, noise * error + rounding))

@@ -4,14 +4,15 @@ from typing import Any
 
 import numpy as np
 
-from verification.aspects import EVAL_OUTPUT, RUNNING_STATISTICS, TRAINING_OUTPUT
-from verification.cases import Case
-from verification.claims.claim import CONVENTION, ONE, TORCH_DOCS, Topic
-from verification.claims.trial import Trial
-from verification.conventions import INITIAL_STATE, STATISTICS
-from verification.subjects.constructor import Constructor
-from verification.subjects.driver import SWITCHED_OFF
-from verification.subjects.features import EVAL, OWN_STATE, RUNNING_STATS
+from verification.harness.checker import Checker
+from verification.harness.claim import CONVENTION, ONE, TORCH_DOCS, Topic
+from verification.harness.provisos import Proviso
+from verification.reference.cases import Case
+from verification.reference.conventions import INITIAL_STATE, STATISTICS
+from verification.reference.stages import EVAL_OUTPUT, RUNNING_STATISTICS, TRAINING_OUTPUT
+from verification.subjects.discover.features import EVAL, OWN_STATE, RUNNING_STATS
+from verification.subjects.drive.constructor import Constructor
+from verification.subjects.drive.driver import SWITCHED_OFF
 
 topic = Topic(
     "convention",
@@ -21,15 +22,17 @@ topic = Topic(
 )
 
 
-def expect_choice(trial: Trial, name: str, aspect: str, wanted: Any = None) -> None:
+def expect_choice(checker: Checker, name: str, stage: str, wanted: Any = None) -> None:
     """The quantity's name holds the measured value, so that a known entry covers no other."""
-    found = getattr(trial.profile.fingerprint, name)
-    wanted = wanted or (getattr(trial.profile.wanted, name),)
+    found = getattr(checker.discovery.fingerprint, name)
+    wanted = wanted or (getattr(checker.discovery.wanted, name),)
     if found is None:
-        trial.require(False, name, f"no {name} fits its behaviour", aspect, expected=wanted[0])
+        checker.require(False, name, f"no {name} fits its behaviour", stage, expected=wanted[0])
     else:
         message = f"{name} is {found}, wanted {' or '.join(map(str, wanted))}"
-        trial.require(found in wanted, f"{name}={found}", message, expected=wanted[0], actual=found)
+        checker.require(
+            found in wanted, f"{name}={found}", message, expected=wanted[0], actual=found
+        )
 
 
 @topic.claim(
@@ -41,9 +44,9 @@ def expect_choice(trial: Trial, name: str, aspect: str, wanted: Any = None) -> N
     effect="Channels of small variance are scaled differently, so ported weights drift.",
     fix="Change the default, or pass the same eps on both sides of a port.",
 )
-def eps_default(trial: Trial, case: Case) -> None:
+def eps_default(checker: Checker, case: Case) -> None:
     """eps has the wanted default."""
-    expect_choice(trial, "eps", TRAINING_OUTPUT)
+    expect_choice(checker, "eps", TRAINING_OUTPUT)
 
 
 @topic.claim(
@@ -54,9 +57,9 @@ def eps_default(trial: Trial, case: Case) -> None:
     effect="Channels of small variance are blown up, and a constant one can give NaN gradients.",
     fix="Divide by sqrt(var + eps), not by sqrt(var) + eps.",
 )
-def eps_placement(trial: Trial, case: Case) -> None:
+def eps_placement(checker: Checker, case: Case) -> None:
     """eps is added to the variance, under the root."""
-    expect_choice(trial, "eps_placement", TRAINING_OUTPUT)
+    expect_choice(checker, "eps_placement", TRAINING_OUTPUT)
 
 
 @topic.claim(
@@ -68,9 +71,9 @@ def eps_placement(trial: Trial, case: Case) -> None:
     effect="Outputs are smaller by sqrt((n - 1) / n), which matters in small batches.",
     fix="Normalise with the biased variance: torch.var(..., correction=0).",
 )
-def output_variance(trial: Trial, case: Case) -> None:
+def output_variance(checker: Checker, case: Case) -> None:
     """Training normalises with the biased variance."""
-    expect_choice(trial, "output_variance", TRAINING_OUTPUT)
+    expect_choice(checker, "output_variance", TRAINING_OUTPUT)
 
 
 @topic.claim(
@@ -83,11 +86,11 @@ def output_variance(trial: Trial, case: Case) -> None:
     fix="torch's momentum weights the new batch; Keras's, Flax's and ONNX's weight the old value. "
     "One is 1 minus the other.",
 )
-def momentum_direction_and_default(trial: Trial, case: Case) -> None:
+def momentum_direction_and_default(checker: Checker, case: Case) -> None:
     """The momentum argument weights the wanted side, and gives the new batch the wanted share."""
-    expect_choice(trial, "momentum", RUNNING_STATISTICS)
-    if trial.profile.fingerprint.momentum_weights is not None:
-        expect_choice(trial, "momentum_weights", RUNNING_STATISTICS)
+    expect_choice(checker, "momentum", RUNNING_STATISTICS)
+    if checker.discovery.fingerprint.momentum_weights is not None:
+        expect_choice(checker, "momentum_weights", RUNNING_STATISTICS)
 
 
 @topic.claim(
@@ -99,9 +102,9 @@ def momentum_direction_and_default(trial: Trial, case: Case) -> None:
     effect="The running variance is off by n / (n - 1), which matters in small batches.",
     fix="torch tracks the unbiased var * n / (n - 1); Keras, Flax and ONNX the biased var.",
 )
-def tracked_variance(trial: Trial, case: Case) -> None:
+def tracked_variance(checker: Checker, case: Case) -> None:
     """The running variance tracks the wanted variance, biased or unbiased."""
-    expect_choice(trial, "running_variance", RUNNING_STATISTICS)
+    expect_choice(checker, "running_variance", RUNNING_STATISTICS)
 
 
 @topic.claim(
@@ -113,101 +116,112 @@ def tracked_variance(trial: Trial, case: Case) -> None:
     effect="After model.eval() the layer can go on training, and test data leaks into it.",
     fix="Choose the mode by `self.training`.",
 )
-def mode_switch(trial: Trial, case: Case) -> None:
+def mode_switch(checker: Checker, case: Case) -> None:
     """The wanted switch, for torch .train() and .eval(), chooses the mode."""
-    if trial.profile.fingerprint.mode_switch == "none":
-        trial.require(False, "mode_switch=none", "nothing switches its mode", EVAL_OUTPUT)
+    if checker.discovery.fingerprint.mode_switch == "none":
+        checker.require(False, "mode_switch=none", "nothing switches its mode", EVAL_OUTPUT)
     else:
-        expect_choice(trial, "mode_switch", EVAL_OUTPUT, trial.profile.wanted.mode_switches)
+        expect_choice(checker, "mode_switch", EVAL_OUTPUT, checker.discovery.wanted.mode_switches)
 
 
 @topic.claim(
     CONVENTION,
     dtypes=ONE,
+    provided=[
+        Proviso(
+            lambda checker, _: checker.discovery.ranks(checker.precision)[0] != [2],
+            "in rank 2, axis 1 is the last",
+        )
+    ],
     fault="The channels are on another axis",
     effect="Given the other layout it raises, or normalises over the wrong axes.",
     fix="torch and ONNX have channels on axis 1, Keras and Flax last; permute at the boundary.",
 )
-def channel_axis(trial: Trial, case: Case) -> None:
+def channel_axis(checker: Checker, case: Case) -> None:
     """The channels are on the wanted axis."""
-    if trial.profile.ranks(trial.precision)[0] == [2]:
-        return trial.skip("in rank 2, axis 1 is the last")
-    return expect_choice(trial, "channel_axis", "")
+    expect_choice(checker, "channel_axis", "")
 
 
-def expect_start(trial: Trial, case: Case, roles: tuple[str, ...]) -> None:
-    layer, initial = trial.layer(case), trial.profile.fingerprint.initial
-    for role in roles:
-        if role not in initial:
-            trial.skip(f"no {role} can be read from a new layer")
-            continue
+def expect_start(checker: Checker, case: Case, roles: tuple[str, ...]) -> None:
+    layer, initial = checker.layer(case), checker.discovery.fingerprint.initial
+    for role in filter(initial.__contains__, roles):
         values = layer.values(role) if role in layer.roles else np.array([initial[role]])
         name = f"{role} starting at {'random values' if initial[role] is None else initial[role]}"
         wanted = INITIAL_STATE[role]
         message = f"{name}, wanted {wanted}".replace("starting", "starts")
-        trial.require(
+        checker.require(
             np.all(values == wanted), name, message, expected=wanted, actual=initial[role]
         )
 
 
-STARTS: dict[str, Any] = {
-    "dtypes": ONE,
-    "needs": [OWN_STATE],
-    "explains": ["reset_restores_the_start"],
-}
+def about_the_start_of(*roles: str) -> dict[str, Any]:
+    readable = Proviso(
+        lambda checker, _: checker.discovery.fingerprint.initial.keys() & set(roles),
+        f"no {roles[0]} can be read from a new layer",
+    )
+    return {
+        "dtypes": ONE,
+        "needs": [OWN_STATE],
+        "provided": [readable],
+        "explains": ["reset_restores_the_start"],
+    }
 
 
 @topic.claim(
     CONVENTION,
-    **STARTS,
+    **about_the_start_of("weight"),
     fault="The scale does not start at one",
     effect="Training starts from other activations than the model was tuned for.",
     fix="Initialise the weight with ones.",
 )
-def scale_starts_at_one(trial: Trial, case: Case) -> None:
+def scale_starts_at_one(checker: Checker, case: Case) -> None:
     """A new layer's weight is 1."""
-    expect_start(trial, case, ("weight",))
+    expect_start(checker, case, ("weight",))
 
 
 @topic.claim(
     CONVENTION,
-    **STARTS,
+    **about_the_start_of("bias"),
     fault="The shift does not start at zero",
     effect="Training starts with off-centre activations, which can saturate what follows.",
     fix="Initialise the bias with zeros.",
 )
-def shift_starts_at_zero(trial: Trial, case: Case) -> None:
+def shift_starts_at_zero(checker: Checker, case: Case) -> None:
     """A new layer's bias is 0."""
-    expect_start(trial, case, ("bias",))
+    expect_start(checker, case, ("bias",))
 
 
 @topic.claim(
     CONVENTION,
-    **STARTS,
+    **about_the_start_of(*STATISTICS),
     statements=(4,),
     fault="The running statistics do not start at 0 and 1",
     effect="Eval is off until the start value has faded.",
     fix="Initialise the running mean with zeros and the running variance with ones.",
 )
-def statistics_start_at_zero_and_one(trial: Trial, case: Case) -> None:
+def statistics_start_at_zero_and_one(checker: Checker, case: Case) -> None:
     """A new layer's running mean is 0 and its running variance 1."""
-    expect_start(trial, case, STATISTICS)
+    expect_start(checker, case, STATISTICS)
 
 
 @topic.claim(
     CONVENTION,
     dtypes=ONE,
     statements=(15,),
+    provided=[
+        Proviso(
+            lambda checker, _: checker.driver.options.keys() & SWITCHED_OFF,
+            "it has no such options",
+        )
+    ],
     fault="Scale, shift or tracking is off by default",
     effect="A model that relies on the defaults lacks parameters or statistics.",
     fix="Default affine, bias and track_running_stats to True.",
 )
-def options_are_on_by_default(trial: Trial, case: Case) -> None:
+def options_are_on_by_default(checker: Checker, case: Case) -> None:
     """A layer is affine and tracks statistics unless it is told not to."""
-    constructor = Constructor(trial.driver.subject)
+    constructor = Constructor(checker.driver.subject)
     for name in SWITCHED_OFF:
-        if name in trial.driver.options:
-            default = constructor.default(trial.driver.options[name])
-            trial.require(default is not False, name, f"{name} defaults to False")
-        else:
-            trial.skip("it has no such options")
+        if name in checker.driver.options:
+            default = constructor.default(checker.driver.options[name])
+            checker.require(default is not False, name, f"{name} defaults to False")

@@ -2,24 +2,25 @@
 
 import numpy as np
 
-from verification.aspects import (
+from verification.harness.checker import Checker
+from verification.harness.claim import MATHS, ONE, PAPER, Topic
+from verification.harness.pair import Pair
+from verification.reference.cases import SMALL, Case, Data, both_modes, each_rank, in_eval, variants
+from verification.reference.cases.case import NEAR_EPS
+from verification.reference.conventions import PARAMETERS, STATISTICS
+from verification.reference.oracle import Expected, exactly
+from verification.reference.precision import WIDE
+from verification.reference.stages import (
     ALL_EVAL,
     ALL_NUMBERS,
     EVAL_OUTPUT,
     RUNNING_STATISTICS,
     TRAINING_OUTPUT,
-    output_aspect,
+    output_stage,
 )
-from verification.cases import SMALL, Case, Data, both_modes, each_rank, in_eval, variants
-from verification.cases.case import NEAR_EPS
-from verification.claims.claim import MATHS, ONE, PAPER, Topic
-from verification.claims.trial import Trial
-from verification.conventions import PARAMETERS, STATISTICS
-from verification.oracle import Expected, exactly
-from verification.precision import WIDE
-from verification.subjects.features import AFFINE, EVAL, RUNNING_STATS, TORCH, option
-from verification.subjects.layer import Reading
-from verification.subjects.placement import to_array
+from verification.subjects.discover.features import AFFINE, EVAL, RUNNING_STATS, TORCH, option
+from verification.subjects.drive.layer import Reading
+from verification.subjects.drive.placement import to_array
 
 topic = Topic("formula", PAPER, "The next layer gets wrong activations.")
 
@@ -34,9 +35,9 @@ topic = Topic("formula", PAPER, "The next layer gets wrong activations.")
     fix="Take mean and variance over every axis but the channels', then compute "
     "(x - mean) / sqrt(var + eps) * weight + bias.",
 )
-def training_uses_batch_statistics(trial: Trial, case: Case) -> None:
+def training_uses_batch_statistics(checker: Checker, case: Case) -> None:
     """Training normalises each channel by the batch's statistics, then scales and shifts."""
-    trial.twin(case).call().expect_output()
+    Pair(checker, case).call().expect_output()
 
 
 @topic.claim(
@@ -49,11 +50,11 @@ def training_uses_batch_statistics(trial: Trial, case: Case) -> None:
     effect="The model cannot learn to undo the normalisation.",
     fix="Multiply by a weight and add a bias, each with one value a channel.",
 )
-def has_scale_and_shift(trial: Trial, case: Case) -> None:
+def has_scale_and_shift(checker: Checker, case: Case) -> None:
     """It holds one vector that scales the output and one that shifts it."""
     for role in PARAMETERS:
-        trial.require(
-            role in trial.driver.roles,
+        checker.require(
+            role in checker.driver.roles,
             role,
             f"none of its tensors acts as the {role}",
             TRAINING_OUTPUT,
@@ -69,11 +70,11 @@ def has_scale_and_shift(trial: Trial, case: Case) -> None:
     effect="A prediction depends on the other samples in its batch, or ignores what was learnt.",
     fix="Keep a running mean and variance, update them in training, and use them in eval.",
 )
-def has_running_statistics(trial: Trial, case: Case) -> None:
+def has_running_statistics(checker: Checker, case: Case) -> None:
     """It holds a running mean and a running variance."""
-    missing = " and ".join(role for role in STATISTICS if role not in trial.driver.roles)
+    missing = " and ".join(role for role in STATISTICS if role not in checker.driver.roles)
     message = f"none of its tensors acts as {missing}"
-    trial.require(trial.profile.learns, "statistics", message, RUNNING_STATISTICS)
+    checker.require(checker.discovery.learns, "statistics", message, RUNNING_STATISTICS)
 
 
 @topic.claim(
@@ -85,10 +86,12 @@ def has_running_statistics(trial: Trial, case: Case) -> None:
     effect="A prediction depends on the other samples in its batch.",
     fix="When `self.training` is false, normalise with the running statistics.",
 )
-def has_eval_mode(trial: Trial, case: Case) -> None:
+def has_eval_mode(checker: Checker, case: Case) -> None:
     """Something switches it from training to eval."""
     message = "no method, attribute, keyword or grad mode changes how it normalises"
-    trial.require(trial.profile.fingerprint.mode_switch != "none", "mode", message, EVAL_OUTPUT)
+    checker.require(
+        checker.discovery.fingerprint.mode_switch != "none", "mode", message, EVAL_OUTPUT
+    )
 
 
 @topic.claim(
@@ -101,9 +104,9 @@ def has_eval_mode(trial: Trial, case: Case) -> None:
     effect="The model trains well, and predicts with other activations than it trained on.",
     fix="In eval compute (x - running_mean) / sqrt(running_var + eps) * weight + bias.",
 )
-def eval_uses_running_statistics(trial: Trial, case: Case) -> None:
+def eval_uses_running_statistics(checker: Checker, case: Case) -> None:
     """Eval normalises with the running mean and variance."""
-    trial.twin(case).call().expect_output()
+    Pair(checker, case).call().expect_output()
 
 
 @topic.claim(
@@ -123,9 +126,9 @@ def eval_uses_running_statistics(trial: Trial, case: Case) -> None:
     effect="Channels of small variance are scaled wrongly, and a ported model drifts.",
     fix="Use the eps that was given, unchanged, in training, in eval and in backward.",
 )
-def eps_is_honoured(trial: Trial, case: Case) -> None:
+def eps_is_honoured(checker: Checker, case: Case) -> None:
     """Any eps that the constructor is given is the one in the output."""
-    trial.twin(case).call().expect_output()
+    Pair(checker, case).call().expect_output()
 
 
 @topic.claim(
@@ -137,34 +140,34 @@ def eps_is_honoured(trial: Trial, case: Case) -> None:
     fault="One channel affects another",
     fix="Keep every intermediate value per channel; do not pool over the whole tensor.",
 )
-def channels_are_independent(trial: Trial, case: Case) -> None:
+def channels_are_independent(checker: Checker, case: Case) -> None:
     """A channel's output stays the same when its neighbours' values change, however much."""
-    x = trial.batch(case).x.copy()
+    x = checker.batch(case).x.copy()
     x[:, ::2] *= 2.0**20
-    call = trial.twin(case).call(x=x)
-    others = Reading("output", call.output[:, 1::2], output_aspect(case.training))
-    trial.expect(others, call.step.output[:, 1::2])
+    call = Pair(checker, case).call(x=x)
+    others = Reading("output", call.output[:, 1::2], output_stage(case.training))
+    checker.expect(others, call.step.output[:, 1::2])
 
 
 @topic.claim(
     MATHS,
-    variants([Case((5, 4, 2, 3))], "shuffled", "shifted", "scaled"),
+    variants([Case((5, 4, 2, 3))], ["shuffled", "shifted", "scaled"]),
     dtypes=WIDE,
     statements=(21,),
     fault="The training output depends on the batch's order, offset or scale",
     fix="Give every value of a channel the same weight in the mean and the variance.",
 )
-def training_is_invariant(trial: Trial, case: Case) -> None:
+def training_is_invariant(checker: Checker, case: Case) -> None:
     """Shuffling the batch shuffles the output; an offset or a positive factor changes nothing."""
-    x, twin = trial.batch(case).x, trial.twin(case)
-    order = np.roll(np.arange(len(x))[::-1], 2) if case.variant == "shuffled" else slice(None)
+    x, pair = checker.batch(case).x, Pair(checker, case)
+    order = np.roll(np.arange(len(x))[::-1], 2) if case.given == "shuffled" else slice(None)
     x = np.round(x * 64) / 64  # so that the shift is exact
-    changed = {"shuffled": x[order], "shifted": x + 16, "scaled": x * 8}[case.variant]
-    first, second = twin.call(x=x), twin.call(x=changed)
+    changed = {"shuffled": x[order], "shifted": x + 16, "scaled": x * 8}[case.given]
+    first, second = pair.call(x=x), pair.call(x=changed)
     before, after = first.step.output[order], second.step.output
     through_eps = after.value - before.value
     expected = Expected(first.output[order] + through_eps, before.bound + after.bound)
-    trial.expect(second.run.output, expected)
+    checker.expect(second.run.output, expected)
 
 
 @topic.claim(
@@ -172,9 +175,7 @@ def training_is_invariant(trial: Trial, case: Case) -> None:
     both_modes(
         variants(
             [*each_rank(), Case((3, 4, 2, 3), off=("affine",))],
-            "enable_grad",
-            "no_grad",
-            "backward",
+            {"enable_grad": "enable_grad", "no_grad": "no_grad", "backward": None},
         )
     ),
     thin=7,
@@ -184,17 +185,17 @@ def training_is_invariant(trial: Trial, case: Case) -> None:
     effect="A skip connection, or any other user of the same tensor, sees changed values.",
     fix="Make the first operation on the input, and on the upstream gradient, out of place.",
 )
-def input_is_untouched(trial: Trial, case: Case) -> None:
+def input_is_untouched(checker: Checker, case: Case) -> None:
     """Forward leaves its input as it was, and backward leaves the upstream gradient."""
-    grad_mode = None if case.variant == "backward" else case.variant
-    twin, batch = trial.twin(case), trial.batch(case)
-    call = twin.call(grad=grad_mode is None, grad_mode=grad_mode)
+    grad_mode = case.given
+    pair, batch = Pair(checker, case), checker.batch(case)
+    call = pair.call(grad=grad_mode is None, grad_mode=grad_mode)
     touched = {"input": (call.run.x, batch.x)}
     if call.grad and call.run.y.requires_grad:  # if it does not, the gradient claims say so
         call.backward()
-        touched["upstream gradient"] = twin.torch.upstream[0], batch.dy
+        touched["upstream gradient"] = pair.torch.upstream[0], batch.dy
     for name, (tensor, values) in touched.items():
-        trial.expect(Reading(name, twin.layer.from_own_axis(to_array(tensor))), exactly(values))
+        checker.expect(Reading(name, pair.layer.from_own_axis(to_array(tensor))), exactly(values))
 
 
 @topic.claim(
@@ -205,11 +206,11 @@ def input_is_untouched(trial: Trial, case: Case) -> None:
     effect="Unrelated code runs with another dtype, grad mode or thread count afterwards.",
     fix="Use a context manager, or restore the setting before returning.",
 )
-def global_settings_are_untouched(trial: Trial, case: Case) -> None:
+def global_settings_are_untouched(checker: Checker, case: Case) -> None:
     """Building, forward and backward leave the default dtype, grad mode and threads alone."""
-    twin = trial.twin(case)
-    twin.call()
-    if (call := twin.call(grad=True)).grad and call.run.y.requires_grad:
+    pair = Pair(checker, case)
+    pair.call()
+    if (call := pair.call(grad=True)).grad and call.run.y.requires_grad:
         call.backward()
-    changed = ", ".join(sorted(twin.layer.disturbed))
-    trial.require(not changed, "global settings", f"it changed the {changed}")
+    changed = ", ".join(sorted(pair.layer.disturbed))
+    checker.require(not changed, "global settings", f"it changed the {changed}")

@@ -2,14 +2,16 @@
 
 import torch
 
-from verification.cases import SMALL, Case, Data, both_modes, each_rank, variants
-from verification.cases.case import summable
-from verification.claims.claim import ACCURACY, FIELD, Topic
-from verification.claims.trial import Trial
-from verification.oracle import Expected
-from verification.precision import ALL, HALF
-from verification.subjects.features import GRADIENTS, TORCH
-from verification.subjects.layer import Reading
+from verification.harness.checker import Checker
+from verification.harness.claim import ACCURACY, FIELD, Topic
+from verification.harness.pair import Pair
+from verification.harness.provisos import DIFFERENTIABLE, Proviso
+from verification.reference.cases import SMALL, Case, Data, both_modes, each_rank, variants
+from verification.reference.cases.case import summable
+from verification.reference.oracle import Expected
+from verification.reference.precision import ALL, HALF
+from verification.subjects.discover.features import GRADIENTS, TORCH
+from verification.subjects.drive.layer import Reading
 
 topic = Topic(
     "half",
@@ -41,9 +43,9 @@ CASES = both_modes(
     fault="Half precision loses more than the final rounding",
     fix=WIDEN,
 )
-def half_precision_forward(trial: Trial, case: Case) -> None:
+def half_precision_forward(checker: Checker, case: Case) -> None:
     """In half types the output and statistics are the float32 result, rounded once."""
-    trial.twin(case).call().expect_all()
+    Pair(checker, case).call().expect_all()
 
 
 @topic.claim(
@@ -51,14 +53,13 @@ def half_precision_forward(trial: Trial, case: Case) -> None:
     CASES,
     dtypes=HALF,
     needs=[GRADIENTS],
+    provided=[DIFFERENTIABLE],
     fault="Half-precision gradients lose more than the final rounding",
     fix=WIDEN + " Save the mean and the inverse std in float32.",
 )
-def half_precision_backward(trial: Trial, case: Case) -> None:
+def half_precision_backward(checker: Checker, case: Case) -> None:
     """In half types the gradients are the float32 result, rounded once."""
-    if not trial.differentiable(case.training):
-        return trial.skip("its eval mode has no gradients")
-    return trial.twin(case).call(grad=True).expect_gradients()
+    Pair(checker, case).call(grad=True).expect_gradients()
 
 
 @topic.claim(
@@ -107,9 +108,9 @@ def half_precision_backward(trial: Trial, case: Case) -> None:
     effect="Ordinary activations give Inf, NaN or zeros in half precision.",
     fix=WIDEN,
 )
-def half_range(trial: Trial, case: Case) -> None:
+def half_range(checker: Checker, case: Case) -> None:
     """Sums, squares and counts beyond float16's range are no problem while the results fit."""
-    trial.twin(case).call(grad=True).expect_all()
+    Pair(checker, case).call(grad=True).expect_all()
 
 
 @topic.claim(
@@ -127,43 +128,49 @@ def half_range(trial: Trial, case: Case) -> None:
     effect="The next layer raises, or the model silently runs in another precision.",
     fix="Cast the output to the input's dtype, and update the statistics in place.",
 )
-def dtypes_are_kept(trial: Trial, case: Case) -> None:
+def dtypes_are_kept(checker: Checker, case: Case) -> None:
     """The output has the input's dtype, and a call leaves the state's dtype as it was."""
-    twin = trial.twin(case)
-    before = {role: twin.torch.find(role).dtype for role in twin.layer.roles}
-    run = twin.call().run
-    pairs = {role: (twin.torch.find(role).dtype, dtype) for role, dtype in before.items()}
+    pair = Pair(checker, case)
+    before = {role: pair.torch.find(role).dtype for role in pair.layer.roles}
+    run = pair.call().run
+    pairs = {role: (pair.torch.find(role).dtype, dtype) for role, dtype in before.items()}
     for name, (got, wanted) in {"output": (run.y.dtype, run.x.dtype), **pairs}.items():
         message = f"{name} is {got}, expected {wanted}"
-        trial.require(
+        checker.require(
             got == wanted, f"{name} dtype", message, expected=str(wanted), actual=str(got)
         )
 
 
 @topic.claim(
     ACCURACY,
-    variants(both_modes([Case((3, 4, 2, 5)), Case((7, 4))]), "bfloat16", "float16"),
+    variants(
+        both_modes([Case((3, 4, 2, 5)), Case((7, 4))]),
+        {"bfloat16": torch.bfloat16, "float16": torch.float16},
+    ),
     dtypes=("float32", *HALF[:2]),
+    provided=[
+        Proviso(
+            lambda checker, case: checker.precision.data.name in ("float32", case.variant),
+            "autocast does not give this type",
+        )
+    ],
     needs=[TORCH],
     fault="Autocast changes the result",
     effect="Mixed-precision training computes the statistics in half precision.",
     fix="Compute the statistics with operations that autocast leaves alone, or disable it inside.",
 )
-def autocast_changes_nothing(trial: Trial, case: Case) -> None:
+def autocast_changes_nothing(checker: Checker, case: Case) -> None:
     """Under torch.autocast the layer gives the dtype and values that it gives without."""
-    if trial.precision.is_half and case.variant != trial.precision.data.name:
-        return trial.skip("autocast does not give this type")
-    twin = trial.twin(case)
-    usual = trial.twin(case).call()
-    call = twin.call(autocast=getattr(torch, case.variant))
+    pair = Pair(checker, case)
+    usual = Pair(checker, case).call()
+    call = pair.call(autocast=case.given)
     got, wanted = call.run.y.dtype, usual.run.y.dtype
-    trial.require(got == wanted, "output dtype", f"the output is {got}, and {wanted} without")
+    checker.require(got == wanted, "output dtype", f"the output is {got}, and {wanted} without")
     # Against its own usual result, so that poor half arithmetic does not fail here as well.
     expected = Expected(usual.output, 2 * call.step.output.bound)
-    trial.expect(call.run.output, expected)
-    for role, path in twin.layer.roles.items():
-        bound = 2 * twin.state.expected(role, twin.arithmetic).bound
-        values = usual.twin.layer.tensor(path)
+    checker.expect(call.run.output, expected)
+    for role, path in pair.layer.roles.items():
+        bound = 2 * pair.state.expected(role, pair.arithmetic).bound
+        values = usual.pair.layer.tensor(path)
         assert values is not None
-        trial.expect(Reading(role, twin.layer.tensor(path)), Expected(values, bound))
-    return None
+        checker.expect(Reading(role, pair.layer.tensor(path)), Expected(values, bound))

@@ -4,14 +4,16 @@ from collections.abc import Sequence
 from itertools import product
 from typing import Any
 
-from verification.cases import Case, both_modes, each_rank, variants
-from verification.cases.case import summable
-from verification.cases.layouts import DENSE, EXPANDED, GAPPED, strides_for
-from verification.claims.claim import FIELD, MATHS, Topic
-from verification.claims.trial import Trial
-from verification.conventions import PARAMETERS, STATISTICS
-from verification.precision import ALL
-from verification.subjects.features import GRADIENTS, TORCH
+from verification.harness.checker import Checker
+from verification.harness.claim import FIELD, MATHS, Topic
+from verification.harness.pair import Pair
+from verification.harness.provisos import DIFFERENTIABLE
+from verification.reference.cases import Case, both_modes, each_rank, variants
+from verification.reference.cases.case import summable
+from verification.reference.cases.layouts import DENSE, EXPANDED, GAPPED, strides_for
+from verification.reference.conventions import PARAMETERS, STATISTICS
+from verification.reference.precision import ALL
+from verification.subjects.discover.features import GRADIENTS, TORCH
 
 topic = Topic(
     "layout",
@@ -60,9 +62,9 @@ def each_layout(*fields: str) -> list[Case]:
     fault="The output or the statistics depend on the input's layout",
     fix="Index by strides, or call .contiguous() first; use reshape, not view.",
 )
-def input_layout_in_forward(trial: Trial, case: Case) -> None:
+def input_layout_in_forward(checker: Checker, case: Case) -> None:
     """Permuted, sliced, offset and expanded inputs give a plain copy's output and statistics."""
-    trial.twin(case).call().expect_all()
+    Pair(checker, case).call().expect_all()
 
 
 @topic.claim(
@@ -73,12 +75,13 @@ def input_layout_in_forward(trial: Trial, case: Case) -> None:
     ],
     thin=13,
     needs=[GRADIENTS],
+    provided=[DIFFERENTIABLE],
     fault="The gradients depend on the input's layout",
     fix="In backward, index the saved input and the upstream gradient each by its own strides.",
 )
-def input_layout_in_backward(trial: Trial, case: Case) -> None:
+def input_layout_in_backward(checker: Checker, case: Case) -> None:
     """The gradients do not depend on the input's layout, whether or not dy shares it."""
-    expect_gradients(trial, case)
+    Pair(checker, case).call(grad=True).expect_gradients()
 
 
 @topic.claim(
@@ -88,9 +91,9 @@ def input_layout_in_backward(trial: Trial, case: Case) -> None:
     fault="A dimension of size 1 confuses it",
     fix="Do not infer a layout from strides where a size is 1, and do not squeeze().",
 )
-def dimensions_of_size_one(trial: Trial, case: Case) -> None:
+def dimensions_of_size_one(checker: Checker, case: Case) -> None:
     """Dimensions of size 1, whatever their strides, change nothing in either direction."""
-    trial.twin(case).call(grad=True).expect_all()
+    Pair(checker, case).call(grad=True).expect_all()
 
 
 @topic.claim(
@@ -107,26 +110,21 @@ def dimensions_of_size_one(trial: Trial, case: Case) -> None:
     ],
     thin=13,
     needs=[GRADIENTS],
+    provided=[DIFFERENTIABLE],
     fault="The gradients depend on the upstream gradient's layout",
     fix="Do not assume that dy is contiguous, or laid out like the input.",
 )
-def upstream_gradient_layout(trial: Trial, case: Case) -> None:
+def upstream_gradient_layout(checker: Checker, case: Case) -> None:
     """The gradients do not depend on the upstream gradient's layout."""
-    expect_gradients(trial, case)
-
-
-def expect_gradients(trial: Trial, case: Case) -> None:
-    if not trial.differentiable(case.training):
-        return trial.skip("its eval mode has no gradients")
-    return trial.twin(case).call(grad=True).expect_gradients()
+    Pair(checker, case).call(grad=True).expect_gradients()
 
 
 @topic.claim(
     MATHS,
     both_modes(
         [
-            *variants(each_rank(state_layout="sliced"), *VECTORS),
-            *variants([Case((3, 4, 2, 5), state_layout="offset")], *VECTORS),
+            *variants(each_rank(state_layout="sliced"), VECTORS),
+            *variants([Case((3, 4, 2, 5), state_layout="offset")], VECTORS),
         ]
     ),
     thin=3,
@@ -134,10 +132,10 @@ def expect_gradients(trial: Trial, case: Case) -> None:
     effect="Parameters that are views of a larger tensor, as in flat buffers, go wrong.",
     fix="Index the four vectors by stride, and update the statistics in place, not in a copy.",
 )
-def state_layout(trial: Trial, case: Case) -> None:
+def state_layout(checker: Checker, case: Case) -> None:
     """The scale, shift and running statistics may be strided views."""
-    twin = trial.twin(case)
-    for role in VECTORS[case.variant]:
-        if role in twin.layer.roles:
-            twin.torch.lay_out(role, case.state_layout)
-    twin.call(grad=True).expect_all()
+    pair = Pair(checker, case)
+    for role in case.given:
+        if role in pair.layer.roles:
+            pair.torch.lay_out(role, case.state_layout)
+    pair.call(grad=True).expect_all()

@@ -4,14 +4,15 @@ from itertools import combinations
 
 import torch
 
-from verification.cases import Case, both_modes, each_rank
-from verification.claims.claim import CONVENTION, MATHS, ONE, TORCH_DOCS, Topic
 from verification.claims.mode import TRUTH_TABLE, expect_row
-from verification.claims.trial import Trial
-from verification.conventions import PARAMETERS
-from verification.subjects import paths
-from verification.subjects.driver import SWITCHED_OFF
-from verification.subjects.features import DROP_IN, EVAL_WITH_GRAD, MODULE, TORCH, option
+from verification.harness.checker import Checker
+from verification.harness.claim import CONVENTION, MATHS, ONE, TORCH_DOCS, Topic
+from verification.harness.pair import Pair
+from verification.reference.cases import Case, both_modes, each_rank
+from verification.reference.conventions import PARAMETERS
+from verification.subjects.discover.features import DROP_IN, EVAL_WITH_GRAD, MODULE, TORCH, option
+from verification.subjects.drive import paths
+from verification.subjects.drive.driver import SWITCHED_OFF
 
 topic = Topic(
     "options",
@@ -26,11 +27,11 @@ def cases(*off: str) -> list[Case]:
     return both_modes([*each_rank(off=off), Case((4, 3, 1, 2), eps=0.7, momentum=0.37, off=off)])
 
 
-def expect_all(trial: Trial, case: Case) -> None:
+def expect_all(checker: Checker, case: Case) -> None:
     """Twice, since a wrong branch may only show once the layer has seen a batch."""
-    twin = trial.twin(case)
-    twin.call(True, draw=1)
-    twin.call(grad=True).expect_all()
+    pair = Pair(checker, case)
+    pair.call(True, draw=1)
+    pair.call(grad=True).expect_all()
 
 
 @topic.claim(
@@ -41,9 +42,9 @@ def expect_all(trial: Trial, case: Case) -> None:
     fault="affine=False goes wrong",
     fix="Without scale and shift, return the normalised value and track statistics as before.",
 )
-def works_without_affine(trial: Trial, case: Case) -> None:
+def works_without_affine(checker: Checker, case: Case) -> None:
     """With affine=False the output is the normalised value, and all else stays."""
-    expect_all(trial, case)
+    expect_all(checker, case)
 
 
 @topic.claim(
@@ -54,28 +55,26 @@ def works_without_affine(trial: Trial, case: Case) -> None:
     fault="bias=False goes wrong",
     fix="Apply the weight and the bias independently of each other.",
 )
-def works_without_bias(trial: Trial, case: Case) -> None:
+def works_without_bias(checker: Checker, case: Case) -> None:
     """With bias=False the scale still applies."""
-    expect_all(trial, case)
+    expect_all(checker, case)
 
 
 @topic.claim(
     MATHS,
-    [*cases("track_running_stats"), *(c.but(off=("track_running_stats",)) for c in TRUTH_TABLE)],
+    [
+        *cases("track_running_stats"),
+        *(c.but(off=("track_running_stats",), needs=(TORCH, EVAL_WITH_GRAD)) for c in TRUTH_TABLE),
+    ],
     thin=7,
     needs=[option("track_running_stats")],
     statements=(13, 14),
     fault="track_running_stats=False goes wrong",
     fix="Without running statistics, use the batch's own in eval too, in forward and backward.",
 )
-def untracked_layer_uses_batch_statistics(trial: Trial, case: Case) -> None:
+def untracked_layer_uses_batch_statistics(checker: Checker, case: Case) -> None:
     """With track_running_stats=False, eval uses the batch's statistics, as training does."""
-    if not case.variant:
-        expect_all(trial, case)
-    elif trial.has(TORCH, EVAL_WITH_GRAD):
-        expect_row(trial, case)
-    else:
-        trial.skip("it has no grad modes to vary")
+    (expect_row if case.given else expect_all)(checker, case)
 
 
 @topic.claim(
@@ -85,9 +84,9 @@ def untracked_layer_uses_batch_statistics(trial: Trial, case: Case) -> None:
     fault="A combination of options goes wrong",
     fix="Let each option decide its own part only.",
 )
-def options_combine(trial: Trial, case: Case) -> None:
+def options_combine(checker: Checker, case: Case) -> None:
     """Options that are switched off together each have their own effect."""
-    expect_all(trial, case)
+    expect_all(checker, case)
 
 
 @topic.claim(
@@ -98,13 +97,15 @@ def options_combine(trial: Trial, case: Case) -> None:
     fault="A parameter that is switched off is still learnt",
     fix="Register the parameter as None when its option is off.",
 )
-def switched_off_parameters_are_not_learnt(trial: Trial, case: Case) -> None:
+def switched_off_parameters_are_not_learnt(checker: Checker, case: Case) -> None:
     """With affine=False or bias=False, no optimiser can move the parameter."""
-    module = trial.twin(case).torch.module
+    module = Pair(checker, case).torch.module
     for role in PARAMETERS if "affine" in case.off else ("bias",):
-        tensor = paths.get(module, trial.driver.roles[role]) if role in trial.driver.roles else None
+        tensor = (
+            paths.get(module, checker.driver.roles[role]) if role in checker.driver.roles else None
+        )
         learnt = isinstance(tensor, torch.Tensor) and tensor.requires_grad
-        trial.require(not learnt, role, f"the {role} is still a trainable parameter")
+        checker.require(not learnt, role, f"the {role} is still a trainable parameter")
 
 
 @topic.claim(
@@ -116,11 +117,11 @@ def switched_off_parameters_are_not_learnt(trial: Trial, case: Case) -> None:
     fault="An untracked layer has running statistics",
     fix="Register running_mean, running_var and num_batches_tracked as None.",
 )
-def untracked_layer_has_no_statistics(trial: Trial, case: Case) -> None:
+def untracked_layer_has_no_statistics(checker: Checker, case: Case) -> None:
     """With track_running_stats=False the running statistics are None, before and after a batch."""
-    twin = trial.twin(case)
+    pair = Pair(checker, case)
     for when in ("before", "after"):
         for name in SWITCHED_OFF["track_running_stats"]:
-            absent = getattr(twin.torch.module, name, None) is None
-            trial.require(absent, f"{name} {when}", f"{name} exists {when} a batch")
-        twin.call()
+            absent = getattr(pair.torch.module, name, None) is None
+            checker.require(absent, f"{name} {when}", f"{name} exists {when} a batch")
+        pair.call()

@@ -3,15 +3,15 @@
 import numpy as np
 import torch
 
-from verification.aspects import RUNNING_STATISTICS
-from verification.cases import SMALL, Case, each_rank, in_eval, variants
-from verification.claims.claim import MATHS, ONE, TORCH_DOCS, Topic
-from verification.claims.trial import Trial
-from verification.conventions import STATISTICS
-from verification.oracle import Expected
-from verification.precision import WIDE
-from verification.subjects import paths
-from verification.subjects.features import (
+from verification.harness.checker import Checker
+from verification.harness.claim import MATHS, ONE, TORCH_DOCS, Topic
+from verification.harness.pair import Pair
+from verification.reference.cases import SMALL, Case, each_rank, in_eval
+from verification.reference.conventions import STATISTICS
+from verification.reference.oracle import Expected
+from verification.reference.precision import WIDE
+from verification.reference.stages import RUNNING_STATISTICS
+from verification.subjects.discover.features import (
     COUNTER,
     EVAL,
     GRADIENTS,
@@ -21,6 +21,7 @@ from verification.subjects.features import (
     counter_of,
     option,
 )
+from verification.subjects.drive import paths
 
 topic = Topic(
     "running",
@@ -37,11 +38,11 @@ def uneven(case: Case, step: int) -> Case:
     return case.but(shape=(batch, case.shape[1], *spatial)).at_rank(case.rank)
 
 
-def expect_update(trial: Trial, case: Case, role: str) -> None:
-    twin = trial.twin(case)
-    twin.call()
-    trial.require(role in twin.layer.roles, role, f"it has no {role}", RUNNING_STATISTICS)
-    twin.expect_state((role,))
+def expect_update(checker: Checker, case: Case, role: str) -> None:
+    pair = Pair(checker, case)
+    pair.call()
+    checker.require(role in pair.layer.roles, role, f"it has no {role}", RUNNING_STATISTICS)
+    pair.expect_state((role,))
 
 
 @topic.claim(
@@ -53,9 +54,9 @@ def expect_update(trial: Trial, case: Case, role: str) -> None:
     fault="The running mean is updated wrongly",
     fix="Once a training call: running_mean = (1 - m) * running_mean + m * batch_mean.",
 )
-def running_mean_follows_the_batch(trial: Trial, case: Case) -> None:
+def running_mean_follows_the_batch(checker: Checker, case: Case) -> None:
     """A training step moves the running mean towards the batch mean, by the momentum."""
-    expect_update(trial, case, "running_mean")
+    expect_update(checker, case, "running_mean")
 
 
 @topic.claim(
@@ -68,9 +69,9 @@ def running_mean_follows_the_batch(trial: Trial, case: Case) -> None:
     fix="Blend in the batch variance itself, without eps. Bessel's factor is n / (n - 1), "
     "where n counts all of a channel's values.",
 )
-def running_var_follows_the_batch(trial: Trial, case: Case) -> None:
+def running_var_follows_the_batch(checker: Checker, case: Case) -> None:
     """A training step moves the running variance towards the batch variance, by the momentum."""
-    expect_update(trial, case, "running_var")
+    expect_update(checker, case, "running_var")
 
 
 @topic.claim(
@@ -82,13 +83,13 @@ def running_var_follows_the_batch(trial: Trial, case: Case) -> None:
     fault="The momentum argument is not honoured",
     fix="Use the momentum that was given; test for None with `is None`, since 0 is a value.",
 )
-def momentum_is_honoured(trial: Trial, case: Case) -> None:
+def momentum_is_honoured(checker: Checker, case: Case) -> None:
     """Every momentum from 0 to 1, both included, weights the update as it should."""
-    twin = trial.twin(case)
-    twin.call()
-    twin.expect_statistics()
-    if not trial.has(READABLE_STATS) or not twin.layer.roles.keys() >= set(STATISTICS):
-        twin.call(False).expect_output()
+    pair = Pair(checker, case)
+    pair.call()
+    pair.expect_statistics()
+    if not checker.has(READABLE_STATS) or not pair.layer.roles.keys() >= set(STATISTICS):
+        pair.call(False).expect_output()
 
 
 @topic.claim(
@@ -101,12 +102,12 @@ def momentum_is_honoured(trial: Trial, case: Case) -> None:
     effect="Test data leaks into the model, and predictions change from call to call.",
     fix="Update the running statistics only in training.",
 )
-def eval_leaves_statistics_alone(trial: Trial, case: Case) -> None:
+def eval_leaves_statistics_alone(checker: Checker, case: Case) -> None:
     """Eval changes nothing in the layer."""
-    twin = trial.twin(case)
-    twin.call()
-    trial.require(trial.profile.learns, "statistics", "it has none", RUNNING_STATISTICS)
-    twin.expect_state()
+    pair = Pair(checker, case)
+    pair.call()
+    checker.require(checker.discovery.learns, "statistics", "it has none", RUNNING_STATISTICS)
+    pair.expect_state()
 
 
 @topic.claim(
@@ -119,13 +120,13 @@ def eval_leaves_statistics_alone(trial: Trial, case: Case) -> None:
     fault="Eval does not use what training has tracked",
     fix="Blend each training batch into the running statistics once, and read them afresh in eval.",
 )
-def eval_follows_training(trial: Trial, case: Case) -> None:
+def eval_follows_training(checker: Checker, case: Case) -> None:
     """After training steps on batches of different sizes, eval uses their moving average."""
-    twin = trial.twin(case)
+    pair = Pair(checker, case)
     for step in range(3):
-        twin.call(draw=step, case=uneven(case, step))
-        twin.expect_statistics()
-    twin.call(False).expect_output()
+        pair.call(draw=step, case=uneven(case, step))
+        pair.expect_statistics()
+    pair.call(False).expect_output()
 
 
 @topic.claim(
@@ -138,48 +139,49 @@ def eval_follows_training(trial: Trial, case: Case) -> None:
     effect="A loaded or diverged state changes the training output.",
     fix="In training, normalise with the batch's own statistics alone.",
 )
-def statistics_do_not_affect_training(trial: Trial, case: Case) -> None:
+def statistics_do_not_affect_training(checker: Checker, case: Case) -> None:
     """Training gives the same output and gradients whatever the running statistics are."""
-    twin, state = trial.twin(case), trial.batch(case).state
-    twin.write(
+    pair, state = Pair(checker, case), checker.batch(case).state
+    pair.write(
         {"running_mean": state["running_mean"] * 1024, "running_var": state["running_var"] * 0}
     )
-    call, usual = twin.call(grad=True), trial.twin(case).call(grad=True)
+    call, usual = pair.call(grad=True), Pair(checker, case).call(grad=True)
     call.expect_output()
     if call.grad:
         gradients = usual.backward()
         for name, reading in call.backward().items():
             if (values := gradients[name].values) is not None and np.isfinite(values).all():
-                trial.expect(reading, Expected(values, 2 * call.step.gradients[name].bound))
+                checker.expect(reading, Expected(values, 2 * call.step.gradients[name].bound))
 
 
 @topic.claim(
     MATHS,
-    variants([Case((3, 2, 1, 2))], "1030 steps", "late in training"),
+    [
+        Case((3, 2, 1, 2), variant="1030 steps"),
+        Case((3, 2, 1, 2), variant="late in training", given=5_000_000, needs=(COUNTER,)),
+    ],
     dtypes=ONE,
     spreads=False,
     explains=["average_resumes_from_a_checkpoint"],
     fault="The update changes as training goes on",
     fix="Apply the same update at every step, whatever the step count.",
 )
-def long_runs_stay_on_track(trial: Trial, case: Case) -> None:
+def long_runs_stay_on_track(checker: Checker, case: Case) -> None:
     """After a thousand steps, or with a counter in the millions, the update is still the same."""
-    twin, late = trial.twin(case), case.variant == "late in training"
-    if late and not trial.has(COUNTER):
-        return trial.skip("it has no num_batches_tracked")
+    pair, late = Pair(checker, case), case.given
     if late:
-        paths.get(twin.torch.module, counter_of(twin.torch) or "").fill_(5_000_000)
-    steps = [twin.call(draw=draw).step for draw in range(10)]
-    batches = [trial.batch(case, draw).x for draw in range(10)]
+        paths.get(pair.torch.module, counter_of(pair.torch) or "").fill_(case.given)
+    steps = [pair.call(draw=draw).step for draw in range(10)]
+    batches = [checker.batch(case, draw).x for draw in range(10)]
     for _ in range(1 if late else 102):
-        twin.layer.train_on(batches)
+        pair.layer.train_on(batches)
         for step in steps:
-            twin.state = step.updated(twin.state)
-        twin.expect_statistics()
-    twin.call().expect_output()
-    if trial.has(EVAL):
-        twin.call(False).expect_output()
-    return twin.expect_statistics()
+            pair.state = step.updated(pair.state)
+        pair.expect_statistics()
+    pair.call().expect_output()
+    if checker.has(EVAL):
+        pair.call(False).expect_output()
+    pair.expect_statistics()
 
 
 @topic.claim(
@@ -190,12 +192,12 @@ def long_runs_stay_on_track(trial: Trial, case: Case) -> None:
     fault="Backward changes the running statistics",
     fix="Update the running statistics in forward only, also if backward recomputes it.",
 )
-def backward_leaves_statistics_alone(trial: Trial, case: Case) -> None:
+def backward_leaves_statistics_alone(checker: Checker, case: Case) -> None:
     """A forward call with its backward updates the running statistics once."""
-    twin = trial.twin(case)
-    twin.call(grad=True).backward()
-    trial.require(trial.profile.learns, "statistics", "it has none", RUNNING_STATISTICS)
-    twin.expect_statistics()
+    pair = Pair(checker, case)
+    pair.call(grad=True).backward()
+    checker.require(checker.discovery.learns, "statistics", "it has none", RUNNING_STATISTICS)
+    pair.expect_statistics()
 
 
 @topic.claim(
@@ -209,11 +211,11 @@ def backward_leaves_statistics_alone(trial: Trial, case: Case) -> None:
     effect="Memory grows with every step, and the layer cannot be deep-copied.",
     fix="Update the running statistics under torch.no_grad(), or from detached values.",
 )
-def statistics_keep_no_graph(trial: Trial, case: Case) -> None:
+def statistics_keep_no_graph(checker: Checker, case: Case) -> None:
     """After a training step the running statistics are outside the autograd graph."""
-    twin = trial.twin(case)
-    twin.call(grad=True)
+    pair = Pair(checker, case)
+    pair.call(grad=True)
     for role in STATISTICS:
-        tensor = twin.torch.find(role) if role in twin.layer.roles else None
+        tensor = pair.torch.find(role) if role in pair.layer.roles else None
         attached = isinstance(tensor, torch.Tensor) and tensor.grad_fn is not None
-        trial.require(not attached, role, f"{role} has a grad_fn after a training step")
+        checker.require(not attached, role, f"{role} has a grad_fn after a training step")

@@ -1,9 +1,10 @@
 """Sizes around tile boundaries. The data sums exactly, so the bounds stay tight at any length."""
 
-from verification.cases import Case, both_modes
-from verification.cases.case import summable
-from verification.claims.claim import FIELD, MATHS, Topic
-from verification.claims.trial import Trial
+from verification.harness.checker import Checker
+from verification.harness.claim import FIELD, MATHS, Topic
+from verification.harness.pair import Pair
+from verification.reference.cases import Case, both_modes
+from verification.reference.cases.case import summable
 
 topic = Topic(
     "size",
@@ -31,9 +32,9 @@ def ladder(*templates: tuple[int, ...]) -> list[Case]:
     fault="Some batch sizes go wrong",
     fix=FIX,
 )
-def any_batch_size(trial: Trial, case: Case) -> None:
+def any_batch_size(checker: Checker, case: Case) -> None:
     """Output, statistics and gradients are right for batch sizes around each power of two."""
-    trial.twin(case).call(grad=True).expect_all()
+    Pair(checker, case).call(grad=True).expect_all()
 
 
 @topic.claim(
@@ -43,9 +44,9 @@ def any_batch_size(trial: Trial, case: Case) -> None:
     fault="Some channel counts go wrong",
     fix=FIX,
 )
-def any_channel_count(trial: Trial, case: Case) -> None:
+def any_channel_count(checker: Checker, case: Case) -> None:
     """Output, statistics and gradients are right for channel counts around each power of two."""
-    trial.twin(case).call(grad=True).expect_all()
+    Pair(checker, case).call(grad=True).expect_all()
 
 
 @topic.claim(
@@ -65,9 +66,9 @@ def any_channel_count(trial: Trial, case: Case) -> None:
     fault="Some image sizes go wrong",
     fix=FIX,
 )
-def any_image_size(trial: Trial, case: Case) -> None:
+def any_image_size(checker: Checker, case: Case) -> None:
     """Output, statistics and gradients are right for image sides around each power of two."""
-    trial.twin(case).call(grad=True).expect_all()
+    Pair(checker, case).call(grad=True).expect_all()
 
 
 @topic.claim(
@@ -80,6 +81,6 @@ def any_image_size(trial: Trial, case: Case) -> None:
     fault="Large inputs go wrong",
     fix="Check the path for large inputs: the merge of partial statistics, the tail, the count.",
 )
-def large_inputs(trial: Trial, case: Case) -> None:
+def large_inputs(checker: Checker, case: Case) -> None:
     """Output, statistics and gradients are right for up to two million values a channel."""
-    trial.twin(case).call(grad=case.training or case.size < 10**6).expect_all()
+    Pair(checker, case).call(grad=case.training or case.size < 10**6).expect_all()

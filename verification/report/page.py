@@ -1,6 +1,6 @@
 """The part of the page above pytest-html's log."""
 
-from collections import defaultdict
+from dataclasses import dataclass
 from functools import cache
 from itertools import groupby
 from pathlib import Path
@@ -8,8 +8,15 @@ from typing import Any
 
 import jinja2
 
+from verification.common.grouping import grouped
 from verification.report import tables, wording
-from verification.results import Record, is_missing, worst
+from verification.results.records import (
+    CheckResult,
+    ClaimInfo,
+    Results,
+    Status,
+)
+from verification.results.verdicts import is_missing, worst
 
 TEMPLATES = Path(__file__).parent / "templates"
 # Every state has a sign and a word besides its colour.
@@ -38,18 +45,18 @@ def compile_templates() -> jinja2.Environment:
     return environment
 
 
-def claim_reference(catalogue: list[Record]) -> str:
+def claim_reference(catalogue: list[ClaimInfo]) -> str:
     return compile_templates().get_template("claims.md").render(claims=catalogue).rstrip()
 
 
-def render(results: Record) -> str:
+def render(results: Results) -> str:
     plots: Any = None
-    if results["experiments"] or results["benchmarks"]:
+    if results.experiments or results.benchmarks:
         from verification.report import plots  # matplotlib is slow to import
-    columns = list(dict.fromkeys((c["subject"], c["device"]) for c in results["checks"]))
-    names = [subject["name"] for subject in results["subjects"]]
+    columns = list(dict.fromkeys((c.subject, c.device) for c in results.checks))
+    names = [subject.name for subject in results.subjects]
     columns.sort(key=lambda column: names.index(column[0]))
-    cells = _cells(results["checks"])
+    cells = _cells(results.checks)
     checked = {claim for _, claim, _ in cells}
     return (
         compile_templates()
@@ -62,41 +69,39 @@ def render(results: Record) -> str:
             plots=plots,
             columns=columns,
             cells=cells,
-            claims={
-                claim["name"]: claim for claim in results["claims"] if claim["name"] in checked
-            },
+            claims={claim.name: claim for claim in results.claims if claim.name in checked},
             gaps={
-                name: wording.gaps([c for c in results["checks"] if c["subject"] == name])
+                name: wording.gaps([c for c in results.checks if c.subject == name])
                 for name in names
             },
-            statements=[
-                list(group) for _, group in groupby(results["statements"], lambda s: s["id"])
-            ],
+            statements=[list(group) for _, group in groupby(results.statements, lambda s: s.id)],
         )
     )
 
 
-def _cells(checks: list[Record]) -> dict[tuple[str, str, str], Record]:
-    """For each subject, claim and device: the worst over dtypes, and the checks to explain."""
-    groups = defaultdict(list)
-    for check in checks:
-        groups[check["subject"], check["claim"], check["device"]].append(check)
-    cells = {}
-    for number, (key, group) in enumerate(groups.items()):
-        decisive = worst(group)
-        if decisive["status"] in ("passed", "not_applicable"):
-            decisive = next(filter(is_missing, group), decisive)
-        ratios = [check["ratio"] for check in group if check["ratio"] is not None]
-        cells[key] = {
-            "anchor": f"problem-{number}",
-            "status": decisive["status"],
-            "reason": decisive["reason"],
-            "ratio": max(ratios, default=None),
-            "problems": [
-                c for c in group if c["status"] not in ("passed", "not_applicable", "not_run")
-            ],
-        }
-    return cells
+@dataclass(frozen=True)
+class Cell:
+    """A claim on one subject and device: the worst over dtypes, and the checks to explain."""
+
+    anchor: str
+    status: Status
+    reason: str
+    ratio: float | None
+    problems: list[CheckResult]
+
+
+def _cells(checks: list[CheckResult]) -> dict[tuple[str, str, str], Cell]:
+    groups = grouped(checks, lambda check: (check.subject, check.claim, check.device))
+    return {key: _cell(number, group) for number, (key, group) in enumerate(groups.items())}
+
+
+def _cell(number: int, checks: list[CheckResult]) -> Cell:
+    decisive = worst(checks)
+    if decisive.status in ("passed", "not_applicable"):
+        decisive = next(filter(is_missing, checks), decisive)
+    ratio = max((check.ratio for check in checks if check.ratio is not None), default=None)
+    problems = [c for c in checks if c.status not in ("passed", "not_applicable", "not_run")]
+    return Cell(f"problem-{number}", decisive.status, decisive.reason, ratio, problems)
 
 
 def _ratio(value: float | None) -> str:

@@ -2,7 +2,7 @@
 
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import cycle
 from typing import Any
@@ -12,7 +12,7 @@ import numpy as np
 from markupsafe import Markup
 from matplotlib.figure import Figure
 
-from verification.results import Record
+from verification.results.records import Benchmark, BenchmarkRow, Experiment, TrainingRun
 
 INK = "#010203"  # replaced by the page's own colour
 STYLE: Any = {
@@ -63,13 +63,13 @@ def _plot(height: float, names: list[str], description: str) -> Iterator[Plot]:
     plot.svg = Markup('<svg role="img" aria-label="{}"').format(description) + Markup(svg)
 
 
-def _subjects(records: list[Record]) -> list[str]:
-    return list(dict.fromkeys(record["subject"] for record in records))
+def _subjects(records: Sequence[TrainingRun | BenchmarkRow]) -> list[str]:
+    return list(dict.fromkeys(record.subject for record in records))
 
 
-def learning_curves(experiment: Record) -> Markup:
+def learning_curves(experiment: Experiment) -> Markup:
     """The mean over seeds, in a band from the lowest to the highest."""
-    runs, epochs = experiment["runs"], np.arange(experiment["epochs"]) + 1
+    runs, epochs = experiment.runs, np.arange(experiment.epochs) + 1
     titles = {
         "loss": "training loss",
         "accuracy": "training accuracy",
@@ -78,7 +78,7 @@ def learning_curves(experiment: Record) -> Markup:
     with _plot(3.2, _subjects(runs), "Loss and accuracy by epoch") as plot:
         for axes, (key, title) in zip(plot.figure.subplots(1, 3), titles.items(), strict=True):
             for name, look in plot.looks.items():
-                values = np.array([run[key] for run in runs if run["subject"] == name], float)
+                values = np.array([getattr(run, key) for run in runs if run.subject == name], float)
                 axes.plot(epochs, values.mean(0), **look)
                 axes.fill_between(
                     epochs, values.min(0), values.max(0), color=look["color"], alpha=0.15, lw=0
@@ -89,15 +89,13 @@ def learning_curves(experiment: Record) -> Markup:
     return plot.svg
 
 
-def speed(benchmark: Record) -> Markup:
-    rows = benchmark["rows"]
-    labels = [
-        f"{row['model']} {tuple(row['shape'])} {row['layout'].replace('_', '-')}" for row in rows
-    ]
+def speed(benchmark: Benchmark) -> Markup:
+    rows = benchmark.rows
+    labels = [f"{row.model} {tuple(row.shape)} {row.layout.replace('_', '-')}" for row in rows]
     inputs = list(dict.fromkeys(labels))
     panels = [
         (operation, "ratio", operation)
-        for operation in dict.fromkeys(row["operation"] for row in rows)
+        for operation in dict.fromkeys(row.operation for row in rows)
     ]
     panels.append(("forward+backward", "kept_for_backward", "kept for backward"))
     with _plot(
@@ -107,9 +105,11 @@ def speed(benchmark: Record) -> Markup:
             plot.figure.subplots(1, len(panels), sharey=True), panels, strict=True
         ):
             for row, label in zip(rows, labels, strict=True):
-                if row["operation"] == operation and row[key] is not None:
-                    nudge = (list(plot.looks).index(row["subject"]) / len(plot.looks) - 0.4) / 2
-                    axes.plot(row[key], inputs.index(label) + nudge, **plot.looks[row["subject"]])
+                if row.operation == operation and getattr(row, key) is not None:
+                    nudge = (list(plot.looks).index(row.subject) / len(plot.looks) - 0.4) / 2
+                    axes.plot(
+                        getattr(row, key), inputs.index(label) + nudge, **plot.looks[row.subject]
+                    )
             if key == "ratio":
                 axes.set(xscale="log", xlabel="time / torch's")
                 axes.xaxis.set(

@@ -10,13 +10,14 @@ from typing import Any
 
 import pytest
 
-from verification.isolation import run_pytest
+from verification.common.isolation import run_pytest
 from verification.report import page
-from verification.request import slug
-from verification.results import Record, fails_gate, is_missing
+from verification.results.records import Results
+from verification.results.request import slug
+from verification.results.verdicts import fails_gate, is_missing
 
 
-def page_and_junit(results: Record) -> tuple[bytes, bytes]:
+def page_and_junit(results: Results) -> tuple[bytes, bytes]:
     with tempfile.TemporaryDirectory() as folder:
         html, junit = Path(folder, "conformance.html"), Path(folder, "junit.xml")
         arguments = [
@@ -45,7 +46,7 @@ def page_and_junit(results: Record) -> tuple[bytes, bytes]:
 
 
 class Replay:
-    def __init__(self, results: Record) -> None:
+    def __init__(self, results: Results) -> None:
         self.results, self.summary = results, page.render(results)
 
     def pytest_configure(self, config: pytest.Config) -> None:
@@ -70,32 +71,28 @@ class Replay:
     def rows(self) -> Iterator[tuple[str, str, str, str]]:
         """Node id, phase, outcome and text. pytest calls a failed setup an error."""
         absent = set()
-        for check in self.results["checks"]:
-            subject, text = slug(check["subject"]), f"{check['status']}: {check['reason']}"
-            name = f"{subject}::" + "{}[{}-{}]".format(
-                *(slug(check[k]) for k in ("claim", "device", "dtype"))
-            )
-            if "smallest" in check:
-                text += "\n{case}: {message}\n".format(**check["smallest"]) + check["rerun"]
-            if fails_gate(check, self.results["strict"]):
+        for check in self.results.checks:
+            subject, text = slug(check.subject), check.explanation()
+            name = f"{subject}::{slug(check.claim)}[{slug(str(check.execution))}]"
+            if fails_gate(check, self.results.strict):
                 yield name, "call", "failed", text
             elif is_missing(check):
                 yield name, "setup", "failed", text
-            elif check["status"] == "not_run":  # one row for a device that is not here
-                if (subject, check["device"]) not in absent:
-                    absent.add((subject, check["device"]))
-                    yield f"{subject}::all[{slug(check['device'])}]", "call", "skipped", text
-            elif check["status"] in ("passed", "fixed"):
+            elif check.status == "not_run":  # one row for a device that is not here
+                if (subject, check.device) not in absent:
+                    absent.add((subject, check.device))
+                    yield f"{subject}::all[{slug(check.device)}]", "call", "skipped", text
+            elif check.status in ("passed", "fixed"):
                 yield name, "call", "passed", ""
             else:
                 yield (
                     name,
                     "call",
-                    "skipped" if check["status"] == "not_applicable" else "xfailed",
+                    "skipped" if check.status == "not_applicable" else "xfailed",
                     text,
                 )
-        if self.results["verdict"] == "incomplete":
-            yield "run::is_complete", "setup", "failed", self.results["unfinished"] or "incomplete"
+        if self.results.verdict == "incomplete":
+            yield "run::is_complete", "setup", "failed", self.results.unfinished or "incomplete"
 
     def pytest_html_report_title(self, report: Any) -> None:
         report.title = "BatchNorm conformance"

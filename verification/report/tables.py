@@ -1,16 +1,9 @@
 """Experiment and benchmark results as rows of text, for the terminal and the page alike."""
 
-from collections import defaultdict
 from statistics import mean
 
-from verification.results import Record
-
-
-def _grouped(records: list[Record], *keys: str) -> list[list[Record]]:
-    groups = defaultdict(list)
-    for record in records:
-        groups[str([record[key] for key in keys])].append(record)
-    return list(groups.values())
+from verification.common.grouping import distinct, grouped
+from verification.results.records import Benchmark, BenchmarkRow, Experiment
 
 
 def _number(values: list[float | None]) -> str:
@@ -18,56 +11,56 @@ def _number(values: list[float | None]) -> str:
     return f"{mean(finite):.3f}" if len(finite) == len(values) else "NaN"
 
 
-def experiment(record: Record) -> list[list[str]]:
+def experiment(record: Experiment) -> list[list[str]]:
     """Means over the seeds; the test accuracy as its range over the last five epochs."""
     rows = [
         [
             "norm",
             "loss, epoch 1",
-            f"loss, epoch {record['epochs']}",
+            f"loss, epoch {record.epochs}",
             "training accuracy",
             "test accuracy",
         ]
     ]
-    for runs in _grouped(record["runs"], "subject"):
+    for runs in grouped(record.runs, lambda run: run.subject).values():
         cells = [
-            _number([run[key][at] for run in runs])
+            _number([getattr(run, key)[at] for run in runs])
             for key, at in (("loss", 0), ("loss", -1), ("accuracy", -1))
         ]
-        tests = [value for run in runs for value in run["test_accuracy"][-5:]]
-        rows.append([runs[0]["subject"], *cells, f"{min(tests):.2f} to {max(tests):.2f}"])
+        tests = [value for run in runs for value in run.test_accuracy[-5:]]
+        rows.append([runs[0].subject, *cells, f"{min(tests):.2f} to {max(tests):.2f}"])
     return rows
 
 
-def learnt(record: Record) -> list[list[str]]:
+def learnt(record: Experiment) -> list[list[str]]:
     """The first norm layer's gamma and beta, for the first seed."""
     rows = [["norm", "", *(f"channel {channel}" for channel in range(6))]]
-    for run, *_ in _grouped(record["runs"], "subject"):
+    for run, *_ in grouped(record.runs, lambda run: run.subject).values():
         for role, name in (("weight", "gamma"), ("bias", "beta")):
-            if role in run:
-                rows.append([run["subject"], name, *(_number([value]) for value in run[role])])
+            if values := getattr(run, role):
+                rows.append([run.subject, name, *(_number([value]) for value in values)])
     return rows
 
 
-def benchmark(record: Record) -> list[list[str]]:
+def benchmark(record: Benchmark) -> list[list[str]]:
     """torch's time, then each other subject's as a ratio to it; memory is in brackets."""
-    others = [rows[0]["subject"] for rows in _grouped(record["rows"], "subject")][1:]
+    others = distinct(row.subject for row in record.rows)[1:]
     table = [["shape", "layout", "operation", "torch, ms", *others]]
-    for stock, *rest in _grouped(record["rows"], "shape", "layout", "operation"):
-        cells = {row["subject"]: f"{row['ratio']:.2f}{_kept(row)}" for row in rest}
-        where = ["x".join(map(str, stock["shape"])), stock["layout"], stock["operation"]]
+    for stock, *rest in grouped(record.rows, lambda r: (r.shape, r.layout, r.operation)).values():
+        cells = {row.subject: f"{row.ratio:.2f}{_kept(row)}" for row in rest}
+        where = ["x".join(map(str, stock.shape)), stock.layout, stock.operation]
         table.append(
             [
                 *where,
-                f"{stock['seconds'] * 1e3:.2f}{_kept(stock)}",
+                f"{stock.seconds * 1e3:.2f}{_kept(stock)}",
                 *(cells.get(name, "") for name in others),
             ]
         )
     return table
 
 
-def _kept(row: Record) -> str:
-    return "" if row["kept_for_backward"] is None else f" [{row['kept_for_backward']:.1f}]"
+def _kept(row: BenchmarkRow) -> str:
+    return "" if row.kept_for_backward is None else f" [{row.kept_for_backward:.1f}]"
 
 
 def aligned(rows: list[list[str]]) -> list[str]:

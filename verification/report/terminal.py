@@ -4,44 +4,42 @@ import re
 from pathlib import Path
 
 from verification.report import wording
-from verification.results import Record
+from verification.results.records import Finding, Results, SubjectResult
 
 MOST_FINDINGS = 8  # a subject's new findings that are spelt out; the page has all
 MOST_GAPS = 3
 
 
-def summary(results: Record, page: Path, brief: bool = False) -> list[str]:
+def summary(results: Results, page: Path, brief: bool = False) -> list[str]:
     """`brief` leaves out how each subject is driven, and its convention."""
     lines = []
-    for subject in results["subjects"]:
-        checks = [check for check in results["checks"] if check["subject"] == subject["name"]]
-        verdict = wording.words(subject["verdict"]).upper()
-        lines.append(f"{subject['name']}: {verdict}  ({wording.counts(subject)})")
-        if foreign := next(
-            (f for f in subject["findings"] if f["claim"] == "is_a_batch_norm"), None
-        ):
-            lines.append(f"  {foreign['title']}: {foreign['message']}.")
+    for subject in results.subjects:
+        checks = results.checks_of(subject)
+        verdict = wording.words(subject.verdict).upper()
+        lines.append(f"{subject.name}: {verdict}  ({wording.counts(subject)})")
+        if foreign := next((f for f in subject.findings if f.claim == "is_a_batch_norm"), None):
+            lines.append(f"  {foreign.title}: {foreign.message}.")
             continue
-        if not brief and subject["driven"]:
-            lines += _profile(subject, results["convention"])
-        lines += _findings(subject["findings"])
-        if fixed := {check["claim"]: 0 for check in checks if check["status"] == "fixed"}:
+        if not brief and subject.driven:
+            lines += _behaviour(subject, results.convention)
+        lines += _findings(subject.findings)
+        if fixed := {check.claim: 0 for check in checks if check.status == "fixed"}:
             lines.append(f"  fixed, but still listed as known: {', '.join(fixed)}")
         missing = [phrase for asked_for, phrase in wording.gaps(checks) if asked_for]
         lines += [f"  {phrase}" for phrase in missing[:MOST_GAPS]]
-        if subject["verdict"] == "incomplete" and not missing:
+        if subject.verdict == "incomplete" and not missing:
             lines.append("  nothing was compared: no claim that was asked for applies here")
-    optional = [phrase for asked_for, phrase in wording.gaps(results["checks"]) if not asked_for]
+    optional = [phrase for asked_for, phrase in wording.gaps(results.checks) if not asked_for]
     lines += ["", *optional]
-    if results["unfinished"]:
-        lines.append(f"incomplete: {results['unfinished']}")
-    lines += [f"verdict: {wording.words(results['verdict'])}", f"report: {page}"]
+    if results.unfinished:
+        lines.append(f"incomplete: {results.unfinished}")
+    lines += [f"verdict: {wording.words(results.verdict)}", f"report: {page}"]
     # A layer's name or error text must not steer the terminal.
     return [re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", "?", line) for line in lines]
 
 
-def _profile(subject: Record, convention: str) -> list[str]:
-    driven = subject["driven"]
+def _behaviour(subject: SubjectResult, convention: str) -> list[str]:
+    driven = subject.driven
     lines = [
         f"  built as {driven['constructor']}; options: {driven['options']}",
         f"  mode: {driven['mode']}; state: {driven['state']}",
@@ -56,19 +54,19 @@ def _profile(subject: Record, convention: str) -> list[str]:
     return lines + [f"  {'; '.join(found)}" for found in [wording.translation(subject)] if found]
 
 
-def _findings(findings: list[Record]) -> list[str]:
-    lines, new = [], [finding for finding in findings if finding["status"] == "violated"]
+def _findings(findings: list[Finding]) -> list[str]:
+    lines, new = [], [finding for finding in findings if finding.status == "violated"]
     for number, finding in enumerate(new, 1):
         lines.append(
-            f"  {number}. {finding['title']} [{wording.KINDS[finding['kind']]}: {finding['claim']}]"
+            f"  {number}. {finding.title} [{wording.KINDS[finding.kind]}: {finding.claim}]"
         )
         if number <= MOST_FINDINGS:
-            lines.append(f"     {finding['message']}")
+            lines.append(f"     {finding.message}")
         if len(new) <= 3:
-            lines += [f"     effect: {finding['effect']}", f"     fix: {finding['fix']}"]
+            lines += [f"     effect: {finding.effect}", f"     fix: {finding.fix}"]
         if len(new) <= 3 or number == 1:
-            lines.append(f"     rerun: {finding['rerun']}")
+            lines.append(f"     rerun: {finding.rerun}")
     for finding in findings[len(new) :]:
-        label = "inherited from torch" if finding["status"] == "inherited" else "known"
-        lines.append(f"  {label}: {finding['reason']}")
+        label = "inherited from torch" if finding.status == "inherited" else "known"
+        lines.append(f"  {label}: {finding.reason}")
     return lines

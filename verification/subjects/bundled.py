@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from verification import layers
-from verification.precision import ALL
+from verification.reference.precision import ALL
 from verification.subjects.subject import OPTIONS, RANKS, Subject
 
 DEVIATIONS = Path(__file__).parent.parent / "deviations"

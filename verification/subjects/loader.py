@@ -11,8 +11,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from verification.errors import UsageError, describe, did_you_mean
-from verification.subjects import frameworks, global_state
+from verification.common.errors import UsageError, describe, did_you_mean
+from verification.subjects import frameworks
+from verification.subjects.drive import global_state
 from verification.subjects.function import has_functional_signature, holder_for
 from verification.subjects.subject import Subject
 

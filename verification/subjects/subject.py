@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from verification.conventions import ROLES
-from verification.errors import UsageError
-from verification.precision import ALL
+from verification.common.errors import UsageError
+from verification.reference.conventions import ROLES
+from verification.reference.precision import ALL
+from verification.subjects.function import holder_for
 
 RANKS = (2, 3, 4, 5)
 OPTIONS = ("eps", "momentum", "affine", "bias", "track_running_stats", "dtype")
@@ -77,8 +78,6 @@ class Subject:
     @classmethod
     def from_function(cls, function: Callable[..., Any], **fields: Any) -> "Subject":
         """A subject for a function with the signature of `torch.nn.functional.batch_norm`."""
-        from verification.subjects.function import holder_for
-
         return cls(holder_for(function), **fields)
 
 

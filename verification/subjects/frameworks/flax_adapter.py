@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from verification.subjects.adapter import Adapter
+from verification.subjects.drive.adapter import Adapter
 
 # Compiling takes far longer than running here, since nearly every case has a new shape.
 jax.config.update("jax_disable_most_optimizations", True)

@@ -6,10 +6,10 @@ import keras
 import numpy as np
 import torch
 
-from verification.errors import UsageError
-from verification.precision import PRECISIONS
-from verification.subjects.adapter import Adapter
-from verification.subjects.placement import to_array
+from verification.common.errors import UsageError
+from verification.reference.precision import PRECISIONS
+from verification.subjects.drive.adapter import Adapter
+from verification.subjects.drive.placement import to_array
 
 if keras.backend.backend() != "torch":
     raise UsageError(f"Keras runs on {keras.backend.backend()}; set KERAS_BACKEND=torch")

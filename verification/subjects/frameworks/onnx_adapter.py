@@ -7,7 +7,7 @@ import numpy as np
 import onnxruntime
 from onnx import TensorProto, helper
 
-from verification.subjects.adapter import Adapter
+from verification.subjects.drive.adapter import Adapter
 
 STATE = {"scale": 1.0, "B": 0.0, "input_mean": 0.0, "input_var": 1.0}
 

@@ -1,8 +1,0 @@
-"""The one benchmark that pytest-benchmark runs; `verification.bench.run` parametrizes it."""
-
-from typing import Any
-
-
-def test_speed(benchmark: Any, timing: Any) -> None:
-    benchmark.pedantic(timing.prepare(), rounds=3, warmup_rounds=1)
-    timing.seconds = benchmark.stats.stats.median

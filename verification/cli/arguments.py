@@ -1,0 +1,167 @@
+"""The commands' arguments and help texts."""
+
+import argparse
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from verification.cli import commands
+from verification.common.version import VERSION
+from verification.reference.conventions import CONVENTIONS
+from verification.reference.precision import ALL
+from verification.results.request import DEVICES, LEVELS
+
+EXIT_STATUSES = """exit status:
+  0  conforms (known deviations allowed)
+  1  deviates
+  2  bad usage, or a target that cannot be loaded or driven
+  3  incomplete: a crash, a hang, Ctrl-C, or a device that was asked for and is not here"""
+TARGET = "path/file.py:Name or pkg.module:Name (a class, a factory, a function or a Subject)"
+
+
+def at_least(lowest: float, kind: Callable[[str], Any] = int) -> Callable[[str], Any]:
+    def number(text: str) -> Any:
+        if not lowest <= (value := kind(text)) < 2**31:
+            raise argparse.ArgumentTypeError(f"must be from {lowest:g} to 2^31, not {text}")
+        return value
+
+    return number
+
+
+def parser() -> argparse.ArgumentParser:
+    top = argparse.ArgumentParser(
+        prog="bnverify", description="The conformance suite for BatchNorm."
+    )
+    top.add_argument("--version", action="version", version=f"bnverify {VERSION}")
+    subparsers = top.add_subparsers(title="commands", required=True, metavar="COMMAND")
+
+    def command(run: Callable[[Any], int], summary: str, epilog: str = "") -> Callable[..., Any]:
+        sub = subparsers.add_parser(
+            run.__name__,
+            help=summary,
+            description=f"{summary[0].upper()}{summary[1:]}.",
+            epilog=epilog,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        sub.set_defaults(run=run)
+        if run is not commands.claims:
+            sub.add_argument(
+                "--out",
+                type=Path,
+                default=Path("reports"),
+                metavar="DIR",
+                help="the report's folder (default: reports)",
+            )
+        return sub.add_argument
+
+    def targets(add: Callable[..., Any], default: str) -> None:
+        add("targets", nargs="*", metavar="TARGET", help=f"{TARGET}; {default}")
+        add(
+            "--arg",
+            action="append",
+            default=[],
+            metavar="NAME=VALUE",
+            help="a further constructor argument; repeatable",
+        )
+
+    def repeatable(add: Callable[..., Any], name: str, choices: Sequence[str]) -> None:
+        text = f"only this {name}: {', '.join(choices)}; repeatable"
+        add(
+            f"--{name}",
+            action="append",
+            default=[],
+            type=str.lower,
+            choices=choices,
+            metavar=name.upper(),
+            help=text,
+        )
+
+    add = command(commands.check, "check layers against the claims", EXIT_STATUSES)
+    targets(add, "or keras, flax, onnx; default: torch, tutorial and custom")
+    repeatable(add, "device", DEVICES)
+    repeatable(add, "dtype", ALL)
+    repeatable(add, "level", LEVELS)
+    add(
+        "--claim", action="append", default=[], metavar="GLOB", help="only these claims; repeatable"
+    )
+    add("--case", action="append", default=[], metavar="GLOB", help="only these cases; repeatable")
+    add(
+        "--convention",
+        type=str.lower,
+        choices=CONVENTIONS,
+        default="torch",
+        help="the convention that is wanted (default: torch)",
+    )
+    add("--known", type=Path, metavar="FILE", help="known deviations, which do not fail the gate")
+    add("--accept", action="store_true", help="add today's deviations to the --known file")
+    add("--strict", action="store_true", help="fixed and inherited deviations fail the gate too")
+    add("--jobs", type=at_least(1), default=1, metavar="N", help="processes (default: 1)")
+    add(
+        "--threads",
+        type=at_least(1),
+        default=1,
+        metavar="N",
+        help="torch threads a job (default: 1)",
+    )
+    add("--seed", type=at_least(0), default=0, metavar="N", help="seed of the cases (default: 0)")
+    add(
+        "--time-limit",
+        type=at_least(0.1, float),
+        default=60,
+        metavar="S",
+        help="seconds after which one check counts as hung (default: 60)",
+    )
+
+    add = command(commands.claims, "list the claims")
+    add("--markdown", action="store_true", help="as the reference page of the docs")
+
+    add = command(commands.report, "merge runs into one verdict and page", EXIT_STATUSES)
+    add("runs", nargs="+", type=Path, metavar="DIR", help="a run's folder, or its conformance.json")
+
+    def measuring(add: Callable[..., Any]) -> None:
+        targets(add, "measured beside torch's, the tutorial's and the custom layer")
+        add(
+            "--device",
+            type=str.lower,
+            choices=("cpu", "cuda"),
+            default="cpu",
+            help="(default: cpu)",
+        )
+        add("--threads", type=at_least(1), metavar="N", help="torch threads (default: torch's own)")
+
+    add = command(
+        commands.experiment, "train LeNet on Fashion-MNIST with each layer, and with none"
+    )
+    measuring(add)
+    add("--epochs", type=at_least(1), default=10, metavar="N", help="(default: 10)")
+    add(
+        "--batch-size",
+        type=at_least(2),
+        default=256,
+        metavar="N",
+        help="(default: 256; the tutorial has 1256)",
+    )
+    add(
+        "--seeds",
+        type=at_least(1),
+        default=1,
+        metavar="N",
+        help="how many seeds to train with (default: 1)",
+    )
+    add(
+        "--data",
+        type=Path,
+        metavar="DIR",
+        help="the four IDX files' folder (default: Debian's dataset-fashion-mnist, or a download)",
+    )
+
+    add = command(commands.bench, "measure speed and memory beside torch's layer")
+    measuring(add)
+    add(
+        "--rounds",
+        type=at_least(1),
+        default=7,
+        metavar="N",
+        help="interleaved rounds (default: 7)",
+    )
+    return top

@@ -1,0 +1,1 @@
+"""Plan the checks, execute them, and judge what failed."""

@@ -1,0 +1,43 @@
+"""Which checks a request asks for."""
+
+from fnmatch import fnmatchcase
+
+from verification.claims import CATALOGUE
+from verification.common.errors import UsageError, did_you_mean
+from verification.engine.check import Check
+from verification.engine.loaded import LoadedSubject
+from verification.harness.claim import Claim
+from verification.reference.precision import ALL
+from verification.results.execution import Execution
+from verification.results.request import DEVICES, Request
+
+
+def selected_claims(request: Request) -> list[Claim]:
+    patterns = [pattern.lower() for pattern in request.claims]
+    for pattern in patterns:
+        if not any(fnmatchcase(name, pattern) for name in CATALOGUE):
+            raise UsageError(f"no claim matches {pattern!r}{did_you_mean(pattern, CATALOGUE, 0)}")
+    return [
+        claim
+        for claim in CATALOGUE.values()
+        if any(fnmatchcase(claim.name, pattern) for pattern in patterns or ["*"])
+        and claim.level in (request.levels or [claim.level])
+    ]
+
+
+def checks_for(subjects: list[LoadedSubject], request: Request) -> list[Check]:
+    """Subjects vary fastest, so that each finds the oracle's work for the one before it."""
+    devices = [d for d in DEVICES if not request.devices or {d, d[:4]} & set(request.devices)]
+    dtypes = [name for name in ALL if name in (request.dtypes or ALL)]
+    checks = [
+        Check(subject, claim, Execution(device, dtype))
+        for claim in selected_claims(request)
+        for dtype in (
+            [name for name in dtypes if name in claim.dtypes] if claim.dtypes else dtypes[:1]
+        )
+        for device in devices
+        for subject in subjects
+    ]
+    if not checks:
+        raise UsageError("no claim has that combination of name, level and dtype")
+    return checks

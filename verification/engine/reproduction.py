@@ -1,0 +1,158 @@
+"""A short script that shows a wrong output or gradient with torch and NumPy alone."""
+
+import inspect
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from verification.harness.checker import Checker
+from verification.harness.score import Failure
+from verification.reference.cases.layouts import strides_for
+from verification.subjects import bundled, function
+from verification.subjects.drive.placement import Placed, strided
+
+LONGEST_LITERAL = 130  # values
+MOST_STEPS = 40
+IMPORTS = """import sys
+from collections.abc import Callable
+from functools import partial
+from importlib import import_module
+from runpy import run_path
+from typing import Any
+
+import numpy as np
+import torch"""
+
+
+class Unscriptable(Exception):
+    """No short script can show this failure."""
+
+
+def script(title: str, checker: Checker, failure: Failure, target: str) -> str | None:
+    if (
+        failure.reading is None
+        or not failure.reading.source
+        or not 0 < len(failure.lines) <= MOST_STEPS
+    ):
+        return None
+    try:
+        return _Writer(checker, failure).write(title, target)
+    except Unscriptable:
+        return None
+
+
+class _Writer:
+    def __init__(self, checker: Checker, failure: Failure) -> None:
+        self.checker, self.failure = checker, failure
+        self.helpers: dict[Any, str] = {}
+
+    def write(self, title: str, target: str) -> str:
+        failure, checker = self.failure, self.checker
+        assert failure.reading is not None
+        steps = [
+            line.replace("{}", self.tensor(placed)) if placed else line
+            for line, placed in failure.lines
+        ]
+        settings = [f"torch.set_num_threads({torch.get_num_threads()})"]
+        settings += [] if torch.backends.cudnn.enabled else ["torch.backends.cudnn.enabled = False"]
+        if checker.device == "cpu":
+            settings.append('torch.set_deterministic_debug_mode("warn")  # new memory holds NaN')
+        builder = self.builder(checker.driver.subject.layer, target)
+        index = ", ".join(map(str, failure.index))
+        sections = [
+            f"# {title} ({failure.case.name}, {checker.precision.name}).\n{IMPORTS}",
+            *self.helpers.values(),
+            "\n".join([*builder, *settings, *steps]),
+            f"got = {failure.reading.source}[{index}].item()\n"
+            f"expected, bound = {failure.expected!r}, {failure.bound!r}  # in higher precision\n"
+            f'print("{failure.reading.name}[{index}] is", got, "and should be", expected)\n'
+            'assert abs(got - expected) <= bound, "wrong beyond rounding"\n',
+        ]
+        return _without_unused_imports("\n\n".join(sections))
+
+    def quote(self, helper: Any) -> str:
+        self.helpers[helper] = inspect.getsource(helper).rstrip()
+        return str(helper.__name__)
+
+    def builder(self, factory: Any, target: str) -> list[str]:
+        """Lines that bind `build` to the layer's class or factory."""
+        if function.is_holder(factory):
+            *path, kernel = _import(factory.args[0], target)
+            keywords = "".join(f", {name}={value!r}" for name, value in factory.keywords.items())
+            return [*path, f"build = partial({self.quote(function.Holder)}, {kernel}{keywords})"]
+        if factory is bundled.torch_layer:
+            return [f"build = {self.quote(factory)}"]
+        *path, expression = _import(factory, target)
+        return [*path, f"build = {expression}"]
+
+    def tensor(self, placed: Placed) -> str:
+        values, where = self.values(placed), f"{placed.dtype}, {placed.device!r}"
+        if placed.layout == "contiguous":
+            device = "" if placed.device == "cpu" else f", device={placed.device!r}"
+            return f"torch.tensor({values}, dtype={placed.dtype}{device})"
+        strides, offset = strides_for(placed.values.shape, placed.layout)
+        return f"{self.quote(strided)}({values}, {strides}, {offset}, {where})"
+
+    def values(self, placed: Placed) -> str:
+        values, batch = placed.values, self.checker.batch(self.failure.case)
+        if values.size > LONGEST_LITERAL and batch.recipe:
+            generator, arguments = batch.recipe
+            for index, generated in enumerate(generator(*arguments)):
+                source = f"{generator.__name__}{arguments}[{index}]"
+                if self.checker.driver.channel_axis != 1:
+                    generated, source = (
+                        np.moveaxis(generated, 1, -1),
+                        f"np.moveaxis({source}, 1, -1)",
+                    )
+                if np.array_equal(self.checker.precision.data.round(generated), values):
+                    self.quote(generator)
+                    return f"{source}.copy()"
+        if values.size > 40 * LONGEST_LITERAL or not np.isfinite(values).all():
+            raise Unscriptable
+        # The shortest digits that give the same number in the tensor's dtype.
+        narrow = values if placed.dtype == torch.float64 else values.astype(np.float32)
+        return np.array2string(
+            narrow,
+            separator=", ",
+            threshold=sys.maxsize,
+            max_line_width=sys.maxsize,
+            formatter={"all": str},
+        ).replace("\n", "")
+
+
+def _import(thing: Any, target: str) -> list[str]:
+    """Lines that extend the path, then an expression for `thing`."""
+    where, _, name = target.rpartition(":")
+    module = sys.modules.get(getattr(thing, "__module__", None) or "")
+    if module is not None and getattr(module, getattr(thing, "__name__", ""), None) is thing:
+        name = str(getattr(thing, "__name__", ""))
+    elif Path(where).is_file():  # made by a factory in the target's file
+        module = next((m for m in list(sys.modules.values()) if vars(m).get(name) is thing), None)
+    else:
+        module = sys.modules.get(where)
+    if module is None or vars(module).get(name) is not thing:
+        raise Unscriptable
+    file = Path(module.__file__ or "")
+    if module.__name__.startswith("target_"):  # the loader's name for a file that has none
+        return [
+            f"sys.path.insert(0, {_shown(file.parent)!r})",
+            f"run_path({_shown(file)!r})[{name!r}]",
+        ]
+    root = file.parents[module.__name__.count(".") + (file.stem == "__init__")]
+    installed = root.name.endswith("-packages") or module.__name__.startswith("verification.")
+    path = [] if installed else [f"sys.path.insert(0, {_shown(root)!r})"]
+    return [*path, f"import_module({module.__name__!r}).{name}"]
+
+
+def _shown(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+def _without_unused_imports(source: str) -> str:
+    def used(line: str) -> bool:
+        return not line.startswith(("import ", "from ")) or source.count(line.split()[-1]) > 1
+
+    return "\n".join(filter(used, source.split("\n")))

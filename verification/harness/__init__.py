@@ -1,0 +1,1 @@
+"""What a claim or a statement is written with."""

@@ -1,0 +1,154 @@
+"""A layer and the oracle's model of it, stepped together."""
+
+import copy
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from cachetools import LRUCache
+
+from verification.harness.checker import Checker
+from verification.reference import oracle
+from verification.reference.cases import Case
+from verification.reference.conventions import ROLES, STATISTICS
+from verification.reference.precision import Array
+from verification.subjects.discover import features
+from verification.subjects.drive.layer import Layer, Reading, Run
+from verification.subjects.drive.torch_layer import TorchLayer
+
+# Subjects of one convention share the oracle's work on a case's first call.
+FIRST_STEPS: LRUCache[Any, oracle.Step] = LRUCache(6_000_000, lambda step: step.x.size + 400)
+
+
+class Pair:
+    def __init__(self, checker: Checker, case: Case, fresh: bool = False, **options: Any) -> None:
+        """A new layer with the case's state, or with its own if `fresh`."""
+        self.checker, self.case = checker, case
+        self.layer = layer = checker.layer(case, **options)
+        self.formula, self.arithmetic = checker.formula(case), checker.arithmetic(case)
+        self.has_statistics = "track_running_stats" not in case.off and checker.has(
+            features.RUNNING_STATS
+        )
+        self.tracks = self.has_statistics
+        start = {role: checker.discovery.start(role) for role in ROLES}
+        start |= {"weight": 1.0} if "affine" in case.off else {}
+        start |= {"bias": 0.0} if {"affine", "bias"} & set(case.off) else {}
+        self.state = oracle.State(*(np.full(case.shape[1], start[role]) for role in ROLES))
+        if fresh:  # whatever it starts with; one claim judges that
+            found = {role: layer.read(role).values for role in layer.roles}
+            self.state = replace(self.state, **{r: v for r, v in found.items() if v is not None})
+        else:
+            self.write(checker.batch(case).state)
+        self._first_state = None if fresh else self.state
+        self._start = tuple(None if role in layer.roles else start[role] for role in ROLES)
+
+    @property
+    def torch(self) -> TorchLayer:
+        assert isinstance(self.layer, TorchLayer), "the claim must need TORCH"
+        return self.layer
+
+    def write(self, state: dict[str, Array]) -> None:
+        """Overwrite roles in place, as an optimiser or a weight loader does."""
+        self.layer.write(state)
+        self.assume(state)
+
+    def assume(self, state: dict[str, Array]) -> None:
+        """Tell the model that the layer's roles now have these values."""
+        changes: dict[str, Any] = {role: state[role] for role in state if role in self.layer.roles}
+        changes |= {"mean_error": 0.0} if "running_mean" in changes else {}
+        changes |= {"var_error": 0.0} if "running_var" in changes else {}
+        self.state = replace(self.state, **changes)
+
+    def change_setting(self, name: str, value: float) -> None:
+        """Set the layer's eps or momentum attribute."""
+        self.torch.set_attribute(name, self.checker.driver.argument(name, value))
+        changes: dict[str, Any] = {name: value}
+        self.formula = replace(self.formula, **changes)
+
+    def of(self, layer: Layer) -> "Pair":
+        """The same model beside another layer, such as a copy."""
+        pair = copy.copy(self)
+        pair.layer = layer
+        return pair
+
+    def call(
+        self,
+        training: bool | None = None,
+        draw: int = 0,
+        *,
+        grad: bool = False,
+        x: Array | None = None,
+        case: Case | None = None,
+        **how: Any,
+    ) -> "Call":
+        """One forward call on the case's batch. `grad` prepares for gradients, if it has any."""
+        case = case or self.case
+        training = case.training if training is None else training
+        batch = self.checker.batch(case, draw)
+        grad = grad and self.checker.differentiable(training)
+        how = {"layout": case.x_layout, "requires_grad": grad, **how}
+        run = self.layer.run(batch.x if x is None else x, training, **how)
+
+        setting = self.formula, self.arithmetic, training or not self.has_statistics
+        shared = x is None and case is self.case and self.state is self._first_state
+        key = batch, self._start, setting, self.checker.seed
+        step = FIRST_STEPS.get(key) if shared else None
+        if step is None:
+            step = oracle.call(batch.x if x is None else x, batch.dy, self.state, *setting)
+            if shared:
+                FIRST_STEPS[key] = step
+        if training and self.tracks:
+            self.state = step.next_state
+        return Call(self, case, run, step, batch.dy, grad)
+
+    def predict(self, case: Case, x: Array | None = None) -> oracle.Step:
+        """What a call on the case would give. Neither the layer nor the model moves."""
+        batch, on_batch = self.checker.batch(case), case.training or not self.has_statistics
+        x = batch.x if x is None else x
+        return oracle.call(x, batch.dy, self.state, self.formula, self.arithmetic, on_batch)
+
+    def average_in(self, count: int, draw: int, case: Case | None = None) -> None:
+        """The `count`-th training step of a layer with momentum=None."""
+        self.formula = replace(self.formula, momentum=1 / count)
+        self.call(True, draw, case=case)
+
+    def expect_state(self, roles: tuple[str, ...] = ROLES) -> None:
+        for role in roles:
+            if role in self.layer.roles:
+                expected = self.state.expected(role, self.arithmetic)
+                self.checker.expect(self.layer.read(role), expected)
+
+    def expect_statistics(self) -> None:
+        self.expect_state(STATISTICS)
+
+
+@dataclass(frozen=True)
+class Call:
+    pair: Pair
+    case: Case
+    run: Run
+    step: oracle.Step
+    dy: Array
+    grad: bool
+
+    @property
+    def output(self) -> Array:
+        assert self.run.output.values is not None
+        return self.run.output.values
+
+    def expect_output(self) -> None:
+        self.pair.checker.expect(self.run.output, self.step.output, self.pair.layer)
+
+    def backward(self, **how: Any) -> dict[str, Reading]:
+        return self.pair.layer.backward(self.run, self.dy, layout=self.case.dy_layout, **how)
+
+    def expect_gradients(self, *only: str, found: dict[str, Reading] | None = None) -> None:
+        for name, reading in (found or self.backward()).items():
+            if name in only or not only:
+                self.pair.checker.expect(reading, self.step.gradients[name], self.pair.layer)
+
+    def expect_all(self) -> None:
+        self.expect_output()
+        self.pair.expect_statistics()
+        if self.grad:
+            self.expect_gradients()

@@ -1,0 +1,1 @@
+"""What is right: the oracle, the cases, the conventions and the dtypes. NumPy only."""

@@ -1,0 +1,1 @@
+"""Plain records, and what follows from them: verdicts, findings, merges and files."""

@@ -1,0 +1,69 @@
+"""What the checking process tells whoever records its results."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from verification.results.execution import Execution
+from verification.results.records import CheckResult, Results, StatementResult, SubjectResult
+
+
+class Step(Struct, frozen=True, omit_defaults=True):
+    """The identity of a pytest item. One with fields left out prepares those that have them."""
+
+    target: str
+    execution: Execution | None = None
+    claim: str = ""
+
+    def includes(self, other: "Step") -> bool:
+        if self.target != other.target or self.claim not in ("", other.claim):
+            return False
+        return not self.execution or bool(
+            other.execution and self.execution.includes(other.execution)
+        )
+
+
+class Planned(Struct, frozen=True, tag=True):
+    """Comes first, with every check as not run, so that whatever never reports stays visible."""
+
+    results: Results
+    checks: list[tuple[Step, CheckResult]]
+    items: list[Step]
+
+
+class Started(Struct, frozen=True, tag=True):
+    step: Step
+
+
+class Ended(Struct, frozen=True, tag=True):
+    step: Step
+
+
+class Described(Struct, frozen=True, tag=True):
+    subject: SubjectResult
+
+
+class Checked(Struct, frozen=True, tag=True):
+    step: Step
+    result: CheckResult
+
+
+class Measured(Struct, frozen=True, tag=True):
+    results: list[StatementResult]
+
+
+class Lost(Struct, frozen=True, tag=True):
+    """The step will have no result, and nor will those that it prepares."""
+
+    step: Step
+    reason: str
+    status: Literal["crashed", "error", "not_run"] = "crashed"
+
+
+class Refused(Struct, frozen=True, tag=True):
+    """A usage error, which ends the run."""
+
+    message: str
+
+
+Event = Planned | Started | Ended | Described | Checked | Measured | Lost | Refused

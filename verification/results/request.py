@@ -1,0 +1,64 @@
+"""What a run was asked to check. Plain data, so that it can cross to pytest's processes."""
+
+import ast
+import shlex
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import quote
+
+from verification.common.errors import UsageError
+from verification.results.execution import Execution
+
+BUNDLED = ("torch", "tutorial", "custom")
+LEVELS = ("maths", "accuracy", "convention")
+DEVICES = ("cpu", "cuda", "cuda-nocudnn")
+
+
+@dataclass(frozen=True)
+class Request:
+    """An empty list means "all that there is"."""
+
+    targets: list[str] = field(default_factory=lambda: list(BUNDLED))
+    devices: list[str] = field(default_factory=list)
+    dtypes: list[str] = field(default_factory=list)
+    levels: list[str] = field(default_factory=list)
+    claims: list[str] = field(default_factory=list)
+    cases: list[str] = field(default_factory=list)
+    args: list[str] = field(default_factory=list)  # NAME=VALUE, as typed
+    convention: str = "torch"
+    known: str | None = None
+    strict: bool = False
+    threads: int = 1
+    seed: int = 0
+
+    def rerun(self, target: str, claim: str, execution: Execution, case: str | None) -> str:
+        """The shell command for one check, or for one of its cases."""
+        words = ["bnverify", "check", target, "--claim", claim]
+        words += ["--device", execution.device, "--dtype", execution.dtype]
+        words += ["--case", case] if case else []
+        for arg in self.args:
+            words += ["--arg", arg]
+        for option in ("convention", "known", "threads", "seed"):
+            if getattr(self, option) != getattr(Request, option):
+                words += [f"--{option}", str(getattr(self, option))]
+        return shlex.join(words)
+
+
+def constructor_arguments(args: list[str]) -> dict[str, Any]:
+    """NAME=VALUE pairs. A value is a Python literal, or else text."""
+    parsed: dict[str, Any] = {}
+    for arg in args:
+        name, equals, text = arg.partition("=")
+        if not equals or not name.isidentifier():
+            raise UsageError(f"--arg takes NAME=VALUE, not {arg!r}")
+        constant = text.capitalize() if text.lower() in ("true", "false", "none") else text
+        try:
+            parsed[name] = ast.literal_eval(constant)
+        except (ValueError, SyntaxError):
+            parsed[name] = text
+    return parsed
+
+
+def slug(name: str) -> str:
+    """A name that is safe in a node id, which pytest-html does not escape, and has no slash."""
+    return quote(name.replace("/", "|"), safe=":|", errors="backslashreplace")

@@ -1,0 +1,1 @@
+"""The supervisor of the checking process, and the glue to pytest."""

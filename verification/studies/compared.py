@@ -1,0 +1,24 @@
+"""The layers that the experiment and the benchmarks compare."""
+
+import torch
+
+from verification.common.errors import UsageError
+from verification.engine.loaded import LoadedSubject
+from verification.results.request import BUNDLED, Request
+from verification.studies.in_model import check_usable
+from verification.subjects.discover.discovery import Discovery
+
+
+def discoveries(
+    targets: list[str], args: list[str], device: str, threads: int | None
+) -> dict[str, Discovery]:
+    """The bundled subjects and the targets, by name. `args` go to the targets alone."""
+    torch.set_num_threads(threads or torch.get_num_threads())
+    found: dict[str, Discovery] = {}
+    for target in dict.fromkeys([*BUNDLED, *targets]):
+        loaded = LoadedSubject(target, Request(args=[] if target in BUNDLED else args))
+        name = str(loaded.subject.name)
+        if name in found or name in ("none", "copy"):
+            raise UsageError(f"two subjects are named {name}")
+        found[name] = check_usable(loaded.discovery, name, device)
+    return found

@@ -1,0 +1,1 @@
+"""Work out, by its behaviour, what a layer is."""

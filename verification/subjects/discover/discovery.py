@@ -1,0 +1,139 @@
+"""All that is learnt about a subject before the claims run."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from verification.reference import oracle
+from verification.reference.conventions import INITIAL_STATE, STATISTICS, Convention, Fingerprint
+from verification.reference.precision import PRECISIONS, Precision
+from verification.subjects.discover import features
+from verification.subjects.discover.find_call import find_call
+from verification.subjects.discover.find_mode import find_mode
+from verification.subjects.discover.find_state import find_state
+from verification.subjects.discover.fingerprint import Fingerprinter, formula_of
+from verification.subjects.discover.probe import Probe, differ, output
+from verification.subjects.drive.adapter import is_adapter
+from verification.subjects.drive.layer import LayerError
+from verification.subjects.subject import RANKS, Subject
+
+
+@dataclass(frozen=True, eq=False)
+class Discovery:
+    probe: Probe
+    wanted: Convention
+    fingerprint: Fingerprint
+    formula: oracle.Formula  # its own as far as that is established, otherwise the wanted one
+    lacks: dict[str, str] = field(default_factory=dict)  # feature, to the reason
+    ignored: frozenset[str] = frozenset()  # options that it takes and does not honour
+    learns: bool = False  # training changes what eval gives
+    no_batch_norm: str = ""  # why it is none at all
+    _ranks: dict[str, tuple[list[int], str]] = field(default_factory=dict)
+
+    @property
+    def subject(self) -> Subject:
+        return self.probe.driver.subject
+
+    def start(self, role: str) -> float:
+        """The value that a role has in a new layer."""
+        value = self.fingerprint.initial.get(role)
+        return INITIAL_STATE[role] if value is None else value
+
+    def ranks(self, precision: Precision) -> tuple[list[int], str]:
+        """The ranks that it takes in this dtype; if none, why not.
+
+        One harmless probe each decides, except that a Subject is held to what it declares.
+        """
+        if precision.name not in self._ranks:
+            self._ranks[precision.name] = self._probe(precision)
+        return self._ranks[precision.name]
+
+    def _probe(self, precision: Precision) -> tuple[list[int], str]:
+        subject = self.subject
+        if precision not in precisions_of(subject):
+            return [], "not among its dtypes"
+        refusals = {}
+        for rank in (
+            ranks := sorted(set(subject.ranks or RANKS) - self.probe.driver.broadcast_ranks)
+        ):
+            probe = replace(self.probe, rank=rank, precision=precision)
+            try:
+                probe.build().run(probe.x, True)
+            except LayerError as error:
+                refusals[rank] = str(error)
+        taken = [rank for rank in ranks if rank not in refusals]
+        if not taken and not subject.dtypes:
+            return [], refusals[self.probe.rank]
+        return ranks if subject.ranks else taken or [self.probe.rank], ""
+
+    def guesses(self) -> dict[str, str]:
+        """How it is driven. Each can be overridden in a Subject."""
+        driver = self.probe.driver
+        state = [f"{role}={driver.roles[role]}" for role in INITIAL_STATE if role in driver.roles]
+        options = [o if o == name else f"{o}={name}" for o, name in driver.options.items()]
+        lazy = "; created by its first call" if driver.warm_up else ""
+        switches = self.fingerprint.mode_switch != "none"
+        return {
+            "constructor": driver.describe_call(),
+            "options": ", ".join(options) or "none",
+            "channel axis": str(driver.channel_axis),
+            "mode": str(driver.switch) if switches else "nothing switches it",
+            "state": (", ".join(state) or "none found") + lazy,
+        }
+
+
+def precisions_of(subject: Subject) -> list[Precision]:
+    adapter: Any = subject.layer
+    names = subject.dtypes or (adapter.dtypes if is_adapter(adapter) else PRECISIONS)
+    return [precision for name, precision in PRECISIONS.items() if name in names]
+
+
+def discover(subject: Subject, wanted: Convention, device: str) -> Discovery:
+    """Raises UsageError for a subject that cannot be driven."""
+    torch.default_generator.manual_seed(0)
+    formula = oracle.Formula(wanted.eps, wanted.momentum, running_variance=wanted.running_variance)
+    probe, switches = find_mode(find_call(subject, precisions_of(subject), device))
+    try:
+        probe = find_state(probe)
+        if reason := _why_no_batch_norm(probe):
+            return Discovery(probe, wanted, Fingerprint(), formula, no_batch_norm=reason)
+    except LayerError as error:
+        return Discovery(probe, wanted, Fingerprint(), formula, no_batch_norm=f"its {error}")
+
+    fingerprinter = Fingerprinter(probe, switches, formula)
+    fingerprint, probe = fingerprinter.measure()
+    fingerprint = replace(fingerprint, mode_switch=probe.driver.switch.kind if switches else "none")
+    probe = probe.driven(momentum_weights=fingerprint.momentum_weights or wanted.momentum_weights)
+    ignored, options = set(), dict(probe.driver.options)
+    if fingerprint.eps is not None and "eps" in options and not fingerprinter.takes_eps(options):
+        ignored.add("eps")
+    if fingerprint.momentum is not None and fingerprint.momentum_weights is None:
+        ignored.add("momentum")
+    learns = all(role in probe.driver.roles for role in STATISTICS) or (switches and _learns(probe))
+    lacks = features.lacking(probe, fingerprint, learns)
+    formula = formula_of(fingerprint, formula)
+    return Discovery(probe, wanted, fingerprint, formula, lacks, frozenset(ignored), learns)
+
+
+def _why_no_batch_norm(probe: Probe) -> str:
+    """A frozen BatchNorm ignores the rest of the batch too, but holds statistics."""
+    if not probe.batch_dependence(True) <= 1e-3:  # NaN is for the claims to report
+        return ""
+    nudged = probe.x * 3 - 8
+    nudged.flat[0] = probe.x.flat[0]
+    first, second = (output(probe.levelled(), x, True).flat[:1] for x in (probe.x, nudged))
+    if differ(first, second):
+        return "it normalises each sample by itself, not across the batch"
+    if not any(role in probe.driver.roles for role in STATISTICS):
+        return "its output does not depend on the batch, and it holds no statistics"
+    return ""
+
+
+def _learns(probe: Probe) -> bool:
+    try:
+        layer = probe.build()
+        layer.run(probe.x + 64, True)
+        return differ(output(layer, probe.x, False), output(probe.build(), probe.x, False))
+    except LayerError:
+        return False

@@ -1,0 +1,123 @@
+"""What a claim can need of a subject, and which of those things a subject lacks."""
+
+import torch
+
+from verification.reference.conventions import STATISTICS as STATISTICS_ROLES
+from verification.reference.conventions import Fingerprint
+from verification.subjects.discover.probe import Probe
+from verification.subjects.drive import paths
+from verification.subjects.drive.adapter import AdaptedLayer
+from verification.subjects.drive.constructor import Constructor
+from verification.subjects.drive.layer import LayerError
+from verification.subjects.drive.torch_layer import TorchLayer
+from verification.subjects.function import is_holder
+from verification.subjects.subject import MAY_LACK, OPTIONS
+
+# A Subject can declare these absent. Otherwise their absence is a violation.
+RUNNING_STATS = "running_stats"
+EVAL = "eval"
+GRADIENTS = "gradients"
+SECOND_ORDER = "second_order"
+AFFINE = "affine"
+# These follow from what kind of thing the subject is.
+READABLE_STATS = "readable statistics"
+EVAL_WITH_GRAD = "eval with grad"
+TORCH = "torch tensors"
+OWN_STATE = "own state"
+MODULE = "nn.Module"
+CHECKPOINTS = "checkpoints"
+TRAIN_METHOD = "train method"
+DROP_IN = "torch's interface"
+COUNTER = "batch counter"
+CUMULATIVE = "momentum=None"
+
+IMPLIED = {
+    RUNNING_STATS: (READABLE_STATS, CUMULATIVE, COUNTER, DROP_IN),
+    EVAL: (EVAL_WITH_GRAD, TRAIN_METHOD, DROP_IN),
+    GRADIENTS: (SECOND_ORDER,),
+    AFFINE: (DROP_IN,),
+    OWN_STATE: (MODULE, CHECKPOINTS, CUMULATIVE),
+    TORCH: (MODULE, SECOND_ORDER),
+    MODULE: (TRAIN_METHOD, DROP_IN, COUNTER),
+}
+
+
+def option(name: str) -> str:
+    return f"{name} option"
+
+
+def summary(lacks: dict[str, str]) -> list[str]:
+    """Those of the lacking features that are shown beside a verdict."""
+    shown = [name for name in MAY_LACK if name in lacks]
+    if options := [name for name in OPTIONS[:5] if option(name) in lacks]:
+        shown.append(f"options ({', '.join(options)})")
+    return shown + [name for name in (TORCH, READABLE_STATS) if name in lacks]
+
+
+def counter_of(layer: TorchLayer) -> str | None:
+    """The path of the batch counter that torch's interface has, next to the running mean."""
+    path = layer.roles.get("running_mean", "").removesuffix("running_mean") + "num_batches_tracked"
+    return path if isinstance(paths.get(layer.module, path), torch.Tensor) else None
+
+
+def lacking(probe: Probe, fingerprint: Fingerprint, learns: bool) -> dict[str, str]:
+    """Each feature that the subject lacks, with the reason that a reader is shown."""
+    driver, layer = probe.driver, probe.build()
+    lacks = {name: f"it is declared to have no {name}" for name in driver.subject.lacks}
+    lacks |= {option(o): f"it has no {o} option" for o in OPTIONS if o not in driver.options}
+    for name, value in Constructor(driver.subject).pinned.items():
+        lacks[option(name)] = reason = f"{name} is fixed at {value!r}"
+        if not value and name in ("affine", "bias", "track_running_stats"):
+            lacks[RUNNING_STATS if name == "track_running_stats" else AFFINE] = reason
+    if learns and not all(role in driver.roles for role in STATISTICS_ROLES):
+        lacks[READABLE_STATS] = "its running statistics show only through eval"
+    if isinstance(layer, AdaptedLayer):
+        lacks |= _adapter_lacks(layer)
+    elif isinstance(layer, TorchLayer):
+        lacks |= _torch_lacks(probe, layer, fingerprint)
+    if fingerprint.momentum_weights == "old_value" or "momentum" not in driver.options:
+        lacks[CUMULATIVE] = "it has no momentum of torch's kind"
+    for feature, followers in IMPLIED.items():
+        if feature in lacks:
+            lacks = dict.fromkeys(followers, lacks[feature]) | lacks
+    # Only a layer that has the rest of torch's interface owes its users momentum=None.
+    if CUMULATIVE not in lacks and (DROP_IN in lacks or COUNTER in lacks):
+        try:
+            probe.build(momentum=None).run(probe.x, True)
+        except LayerError:
+            lacks[CUMULATIVE] = "it does not take momentum=None"
+    return lacks
+
+
+def _adapter_lacks(layer: AdaptedLayer) -> dict[str, str]:
+    lacks = dict.fromkeys((TORCH, CUMULATIVE), "it is driven through an adapter")
+    for feature, methods in (
+        (GRADIENTS, ["gradients"]),
+        (CHECKPOINTS, ["save", "restore"]),
+        (AFFINE, ["get_state", "set_state"]),
+    ):
+        if not layer.adapter.implements(*methods):
+            lacks[feature] = f"its adapter has no {methods[0]}()"
+    return lacks
+
+
+def _torch_lacks(probe: Probe, layer: TorchLayer, fingerprint: Fingerprint) -> dict[str, str]:
+    driver, lacks = probe.driver, {}
+    if is_holder(driver.subject.layer):
+        lacks[OWN_STATE] = "a function holds no state"
+    if not isinstance(layer.module, torch.nn.Module):
+        lacks[MODULE] = "it is no nn.Module"
+        if not hasattr(layer.module, "state_dict"):
+            lacks[CHECKPOINTS] = "it has no state_dict()"
+    if fingerprint.mode_switch == "grad_mode":
+        lacks[EVAL_WITH_GRAD] = "its mode follows grad mode"
+    if driver.switch.kind != "train_method":
+        lacks[TRAIN_METHOD] = "its mode does not follow .train()"
+    if counter_of(layer) is None:
+        lacks[COUNTER] = "it has no num_batches_tracked"
+    torch_options = ("eps", "momentum", "affine", "track_running_stats")
+    if any(driver.options.get(o) != o for o in torch_options):
+        lacks[DROP_IN] = "it does not have torch's constructor"
+    elif any(role != path for role, path in driver.roles.items()):
+        lacks[DROP_IN] = "its state does not have torch's names"
+    return lacks

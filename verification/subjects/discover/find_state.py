@@ -1,0 +1,86 @@
+"""Work out which of a layer's tensors are its scale, shift, running mean and running variance."""
+
+from contextlib import suppress
+
+import numpy as np
+
+from verification.common.errors import UsageError
+from verification.reference.precision import Array
+from verification.subjects.discover.probe import Probe, by_channel, differ, output, vectors
+from verification.subjects.drive.driver import PROBE_CHANNELS
+from verification.subjects.drive.layer import Layer, LayerError
+
+RAISED = np.full(PROBE_CHANNELS, 4.0)
+# What raising a vector does to the eval output: (does it stretch it, does it go up).
+ROLE_BY_EFFECT = {
+    (True, True): "weight",
+    (False, True): "bias",
+    (True, False): "running_var",
+    (False, False): "running_mean",
+}
+
+
+def find_state(probe: Probe) -> Probe:
+    """The probe with the paths of its roles, and the warm-up that a lazy layer needs."""
+    used = probe.driven(warm_up="training")
+    given = probe.driver.subject.state
+    roles = _roles(used) if given is None else dict(given)
+    for warm_up in ("", "eval", "training"):
+        candidate = probe.driven(roles=roles, warm_up=warm_up)
+        with suppress(LayerError):
+            if set(roles.values()) <= set(vectors(candidate.build())):
+                return candidate
+    found = vectors(used.build())
+    missing = ", ".join(path for path in roles.values() if path not in found)
+    raise UsageError(f"Subject state: no vector at {missing}; it has {', '.join(found) or 'none'}")
+
+
+def _roles(probe: Probe) -> dict[str, str]:
+    x = probe.x * 2 + 5
+    normalises = probe.batch_dependence(True) > 0.01
+    trained, mirrored = _after_training(probe, x), _after_training(probe, -x)
+    roles: dict[str, str] = {}
+    unused = []
+    for path in vectors(probe.build()):
+        moves = path in trained and bool(np.any(trained[path] != 1))
+        in_training = _effect(probe, path, x, True) if normalises and not moves else None
+        if in_training:
+            roles.setdefault("weight" if in_training[0] else "bias", path)
+        elif in_eval := _effect(probe, path, x, False):
+            roles.setdefault(ROLE_BY_EFFECT[in_eval], path)
+        elif moves and differ(_after_training(probe, x, path)[path], trained[path]):
+            unused.append(path)  # it remembers its old value, so it is no copy of the last batch's
+    for path in unused:
+        follows_sign = (
+            np.abs(trained[path] - mirrored[path]).max() > np.abs(trained[path] - 1).max()
+        )
+        roles.setdefault("running_mean" if follows_sign else "running_var", path)
+    return roles
+
+
+def _raised(probe: Probe, path: str | None) -> Layer:
+    layer = probe.levelled()
+    layer.assign({path: RAISED} if path else {})
+    return layer
+
+
+def _after_training(probe: Probe, x: Array, raised: str | None = None) -> dict[str, Array]:
+    layer = _raised(probe, raised)
+    layer.run(x, True)
+    return vectors(layer)
+
+
+def _effect(probe: Probe, path: str, x: Array, training: bool) -> tuple[bool, bool] | None:
+    try:
+        before, after = (by_channel(output(_raised(probe, p), x, training)) for p in (None, path))
+    except LayerError:
+        return None
+    if not differ(before, after):
+        return None
+    # Look at the upper part of a channel, which a fused activation lets through.
+    order = np.argsort(by_channel(x), axis=1)
+    ends = order[:, [order.shape[1] * 2 // 3 - 1, -1]]
+    before, after = (np.take_along_axis(y, ends, axis=1) for y in (before, after))
+    gap, new_gap = (np.abs(np.diff(y)).sum() for y in (before, after))
+    stretches = abs(new_gap - gap) > 0.3 * gap
+    return bool(stretches), bool(new_gap > gap if stretches else after.sum() > before.sum())

@@ -1,0 +1,1 @@
+"""Build a layer, call it, and reach its state."""

@@ -1,0 +1,90 @@
+"""Everything that is known about how to build and call a subject."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from verification.common.errors import describe
+from verification.reference.conventions import momentum_argument
+from verification.reference.precision import Array, Precision
+from verification.subjects.drive import global_state
+from verification.subjects.drive.adapter import AdaptedLayer, is_adapter
+from verification.subjects.drive.constructor import SIZES, Plan
+from verification.subjects.drive.layer import Layer, LayerError
+from verification.subjects.drive.torch_layer import TorchLayer
+from verification.subjects.subject import Subject, Switch
+
+# All different and prime to the channel count, so that a wrong axis or rank cannot fit by luck.
+PROBE_CHANNELS, PROBE_SPATIAL = 7, (3, 5, 2)
+SWITCHED_OFF = {
+    "affine": ("weight", "bias"),
+    "bias": ("bias",),
+    "track_running_stats": ("running_mean", "running_var"),
+}
+
+
+@dataclass(frozen=True)
+class Driver:
+    subject: Subject
+    plan: Plan
+    options: Mapping[str, str]  # our name for an option, to the constructor's
+    defaults: Mapping[str, Any]  # options that are passed unless a case says otherwise
+    channel_axis: int = 1
+    switch: Switch = field(default_factory=lambda: Switch("train_method"))
+    roles: Mapping[str, str] = field(default_factory=dict)
+    warm_up: str = ""  # the call that creates its state, if it is lazy: "eval" or "training"
+    momentum_weights: str = "new_batch"
+    probe_batch: int = 6
+    broadcast_ranks: frozenset[int] = frozenset()  # it runs on these, but is not meant for them
+
+    def probe_input(self, rank: int, channels: int = PROBE_CHANNELS) -> Array:
+        """Harmless input, exact in every dtype."""
+        shape = (self.probe_batch, channels, *PROBE_SPATIAL[: rank - 2])
+        return np.random.default_rng(0).integers(-32, 33, shape) / 16
+
+    def argument(self, option: str, value: Any) -> Any:
+        """A value of ours in the constructor's terms."""
+        if option == "momentum" and value is not None:
+            return momentum_argument(value, self.momentum_weights)
+        return value
+
+    def build(
+        self, channels: int, rank: int, precision: Precision, device: str, **options: Any
+    ) -> Layer:
+        sizes = [(name, SIZES[size](channels, rank)) for name, size in self.plan]
+        positional = [value for name, value in sizes if not name]
+        keywords = {name: value for name, value in sizes if name} | dict(self.subject.args)
+        keywords |= {self.options[option]: value for option, value in self.defaults.items()}
+        keywords |= {self.options[o]: self.argument(o, value) for o, value in options.items()}
+        if adapted := is_adapter(self.subject.layer):
+            positional.append(precision.name)
+        disturbed: set[str] = set()
+        try:
+            with global_state.kept(disturbed):
+                built = self.subject.layer(*positional, **keywords)
+        except Exception as error:
+            raise LayerError("the constructor", f"raised {describe(error)}") from error
+
+        gone = [r for o, roles in SWITCHED_OFF.items() if options.get(o) is False for r in roles]
+        roles = {role: path for role, path in self.roles.items() if role not in gone}
+        if adapted:
+            return AdaptedLayer(built, precision, self.channel_axis, roles)
+        layer = TorchLayer(built, precision, device, self.channel_axis, self.switch, roles)
+        layer.disturbed = disturbed
+        arguments = [*map(repr, positional), *(f"{k}={v!r}" for k, v in keywords.items())]
+        layer.note(f"layer = build({', '.join(arguments)})")
+        if "dtype" not in options or device != "cpu":
+            layer.cast()
+        if self.warm_up:
+            layer.run(self.probe_input(rank, channels), self.warm_up == "training")
+            layer.set_mode(True)
+            layer.cast()
+        return layer
+
+    def describe_call(self) -> str:
+        arguments = [f"{name}={size}" if name else size for name, size in self.plan]
+        fixed = {self.options[o]: value for o, value in self.defaults.items()}
+        arguments += [f"{k}={v!r}" for k, v in {**self.subject.args, **fixed}.items()]
+        return f"({', '.join(arguments)})"

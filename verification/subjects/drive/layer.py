@@ -1,0 +1,120 @@
+"""A built layer as the claims see it: arrays in and out, channels on axis 1."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from verification.common.errors import describe
+from verification.reference.precision import Array, Precision
+from verification.reference.stages import RUNNING_STATISTICS, output_stage
+from verification.subjects.drive import global_state
+
+
+class LayerError(Exception):
+    """The layer raised. Any other exception is the harness's own."""
+
+    def __init__(self, doing: str, message: str, stage: str = "") -> None:
+        super().__init__(f"{doing} {message}")
+        self.doing, self.message, self.stage = doing, message, stage
+
+
+class BadResult(LayerError):
+    """The layer returned something other than a tensor of the input's shape."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    """Something read from a layer, and the expression that reads it in a reproduction script."""
+
+    name: str
+    values: Array | None
+    stage: str = ""
+    source: str = ""
+
+
+@dataclass(frozen=True)
+class Run:
+    """One forward call, and what its backward needs."""
+
+    training: bool
+    output: Reading
+    x: Any
+    y: Any
+
+
+class Layer(ABC):
+    def __init__(self, precision: Precision, channel_axis: int, roles: Mapping[str, str]) -> None:
+        self.precision, self.channel_axis, self.roles = precision, channel_axis, dict(roles)
+        self.disturbed: set[str] = set()  # global settings that it changed
+
+    @abstractmethod
+    def tensors(self) -> dict[str, Array]:
+        """Every floating-point tensor that the layer holds, flattened, by path."""
+
+    @abstractmethod
+    def tensor(self, path: str) -> Array | None: ...
+
+    @abstractmethod
+    def assign(self, values: Mapping[str, Array]) -> None:
+        """Overwrite tensors, by path."""
+
+    @abstractmethod
+    def run(self, x: Array, training: bool, **how: Any) -> Run: ...
+
+    @abstractmethod
+    def backward(self, run: Run, dy: Array, **how: Any) -> dict[str, Reading]:
+        """The gradients of the input, weight and bias, as far as the layer has those."""
+
+    @abstractmethod
+    def save(self) -> Any: ...
+
+    @abstractmethod
+    def restore(self, saved: Any) -> None: ...
+
+    def train_on(self, batches: Sequence[Array]) -> None:
+        """Many training steps whose outputs do not matter."""
+        for x in batches:
+            self.run(x, True)
+
+    def read(self, role: str) -> Reading:
+        stage = RUNNING_STATISTICS if role.startswith("running") else ""
+        return Reading(role, self.tensor(self.roles[role]), stage)
+
+    def values(self, role: str) -> Array:
+        if role not in self.roles or (values := self.read(role).values) is None:
+            raise LayerError("it", f"has no {role}")
+        return values
+
+    def write(self, state: Mapping[str, Array]) -> None:
+        """Set those of the given roles that the layer has."""
+        self.assign({self.roles[role]: state[role] for role in state if role in self.roles})
+
+    @contextmanager
+    def calling(self, doing: str, stage: str = "") -> Iterator[None]:
+        """Run the layer's own code: blame it for exceptions, and undo its global changes."""
+        try:
+            with global_state.kept(self.disturbed):
+                yield
+        except LayerError:
+            raise
+        except Exception as error:
+            raise LayerError(doing, f"raised {describe(error)}", stage) from error
+
+    def to_own_axis(self, values: Array) -> Array:
+        return values if self.channel_axis == 1 else np.moveaxis(values, 1, -1)
+
+    def from_own_axis(self, values: Array) -> Array:
+        return values if self.channel_axis == 1 else np.moveaxis(values, -1, 1)
+
+
+def check_result(y: Any, kind: type, shape: tuple[int, ...], training: bool) -> None:
+    if not isinstance(y, kind):
+        got = "None" if y is None else f"a {type(y).__name__}"
+        raise BadResult("forward", f"returned {got}", output_stage(training))
+    if (returned := tuple(y.shape)) != shape:  # type: ignore[attr-defined]
+        message = f"returned shape {returned} for input of shape {shape}"
+        raise BadResult("forward", message, output_stage(training))

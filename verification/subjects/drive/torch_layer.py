@@ -1,0 +1,292 @@
+"""Drive a layer that takes torch tensors, and note each step as a line of Python."""
+
+import copy
+import io
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from verification.reference.conventions import PARAMETERS
+from verification.reference.precision import Array, Precision
+from verification.reference.stages import gradient_stage, output_stage
+from verification.subjects.drive import paths
+from verification.subjects.drive.layer import BadResult, Layer, Reading, Run, check_result
+from verification.subjects.drive.placement import Placed, to_array
+from verification.subjects.subject import Switch
+
+GRAD_MODES: dict[str, Callable[[], Any]] = {
+    "enable_grad": torch.enable_grad,
+    "no_grad": torch.no_grad,
+    "inference_mode": torch.inference_mode,
+}
+
+
+class TorchLayer(Layer):
+    def __init__(
+        self,
+        module: Any,
+        precision: Precision,
+        device: str,
+        channel_axis: int,
+        switch: Switch,
+        roles: Mapping[str, str],
+    ) -> None:
+        super().__init__(precision, channel_axis, roles)
+        self.module, self.device, self.switch = module, device, switch
+        self.data_dtype: torch.dtype = getattr(torch, precision.data.name)
+        self.state_dtype: torch.dtype = getattr(torch, precision.state.name)
+        self.training: bool | None = None  # the mode last set
+        # In a line, "{}" stands for the tensor.
+        self.lines: list[tuple[str, Placed | None]] | None = []
+        self.through_data = False  # write as old-style optimisers do, unseen by version counters
+        self.upstream: list[torch.Tensor] = []  # what the last backward was handed
+        self._runs = 0
+
+    def note(self, line: str, placed: Placed | None = None) -> None:
+        if self.lines is not None:
+            self.lines.append((line, placed))
+
+    def source(self, path: str) -> str:
+        return paths.expression(self.module, path)
+
+    def find(self, role: str) -> Any:
+        """The layer's own tensor in this role."""
+        return paths.get(self.module, self.roles[role])
+
+    def place(self, values: Array, layout: str = "contiguous", dtype: Any = None) -> Placed:
+        if layout == "expanded_last" and self.channel_axis == -1 and values.ndim > 2:
+            layout = "expanded_inner"  # the same axis, once the channels stand behind it
+        return Placed(self.to_own_axis(values), dtype or self.data_dtype, self.device, layout)
+
+    def cast(self) -> None:
+        """Move the layer to its device and dtype, as its user would."""
+        if self.device != "cpu" or self.state_dtype != torch.float32:
+            self.note(f"layer.to({self.device!r}, {self.state_dtype})")
+            with self.calling("to()"):
+                self.module.to(self.device, self.state_dtype)
+
+    def tensors(self) -> dict[str, Array]:
+        found = {}
+        for path, value in paths.walk(self.module):
+            if paths.is_float_array(value):
+                found[path] = values = to_array(value)
+                if values.ndim == 2 and 1 < len(values) <= 4:  # several vectors packed in one
+                    found |= {f"{path}.{index}": row for index, row in enumerate(values)}
+        return {path: values.ravel() for path, values in found.items()}
+
+    def tensor(self, path: str) -> Array | None:
+        value = paths.get(self.module, path)
+        return to_array(value).ravel() if paths.is_float_array(value) else None
+
+    def assign(self, values: Mapping[str, Array]) -> None:
+        with self.calling("setting its state"), torch.no_grad():
+            for path, vector in values.items():
+                self._assign(path, vector)
+
+    def _assign(self, path: str, vector: Array) -> None:
+        old, source = paths.get(self.module, path), self.source(path)
+        placed = Placed(vector.reshape(old.shape), self.state_dtype, self.device)
+        if isinstance(old, np.ndarray):
+            old[...] = placed.values
+            self.note(f"{source}[...] = {placed.values.tolist()}")
+        elif self._missed_by_casts(path, old):
+            # One claim reports the missed cast; here it would only round the values.
+            paths.put(self.module, path, placed.tensor().requires_grad_(old.requires_grad))
+            self.note(f"{source} = {{}}.requires_grad_({old.requires_grad})", placed)
+        else:
+            (old.data if self.through_data else old).copy_(placed.tensor())
+            self.note(
+                f"with torch.no_grad(): {source}{'.data' * self.through_data}.copy_({{}})", placed
+            )
+
+    def _missed_by_casts(self, path: str, tensor: torch.Tensor) -> bool:
+        if tensor.dtype == self.state_dtype and tensor.device.type == self.device:
+            return False
+        parent, _, name = path.rpartition(".")
+        owner = paths.get(self.module, parent)
+        return isinstance(owner, dict | list) or name in getattr(owner, "__dict__", ())
+
+    def lay_out(self, role: str, layout: str) -> None:
+        """Keep a role's values, in another layout."""
+        tensor = self.find(role)
+        if isinstance(tensor, torch.Tensor):
+            placed = Placed(to_array(tensor).ravel(), tensor.dtype, self.device, layout)
+            tensor.data = placed.tensor().view(tensor.shape)
+            self.note(
+                f"{self.source(self.roles[role])}.data = {{}}.view{tuple(tensor.shape)}", placed
+            )
+
+    def set_attribute(self, path: str, value: Any) -> None:
+        with self.calling(f"setting {path}"):
+            paths.put(self.module, path, value)
+        self.note(f"{self.source(path)} = {value!r}")
+
+    def freeze(self, role: str) -> None:
+        path = self.roles[role]
+        if isinstance(packed := paths.get(self.module, path.rpartition(".")[0]), torch.Tensor):
+            packed.requires_grad_(False)
+        elif isinstance(self.find(role), torch.Tensor):
+            self.find(role).requires_grad_(False)
+            self.note(f"{self.source(path)}.requires_grad_(False)")
+
+    def invoke(self, method: str) -> None:
+        self.note(f"layer.{method}()")
+        with self.calling(f"{method}()"):
+            getattr(self.module, method)()
+
+    def set_mode(self, training: bool) -> None:
+        """Switch only on a change, as a user does: a switch could refresh a stale cache."""
+        if training == self.training:
+            return
+        self.training, method = training, "train" if training else "eval"
+        if self.switch.kind == "attribute":
+            self.set_attribute(self.switch.name, self.switch.value(training))
+        elif callable(getattr(self.module, method, None)):
+            self.invoke(method)
+
+    def _keywords(self) -> dict[str, Any]:
+        by_keyword = self.switch.kind == "keyword"
+        return {self.switch.name: self.switch.value(bool(self.training))} if by_keyword else {}
+
+    def call(self, x: torch.Tensor) -> Any:
+        forward = self.module if callable(self.module) else self.module.forward
+        return forward(x, **self._keywords())
+
+    def run(
+        self,
+        x: Array,
+        training: bool,
+        *,
+        layout: str = "contiguous",
+        requires_grad: bool = False,
+        grad_mode: str | None = None,
+        dtype: torch.dtype | None = None,
+        autocast: torch.dtype | None = None,
+        **_: Any,
+    ) -> Run:
+        self.set_mode(training)
+        grad_mode = grad_mode or ("enable_grad" if training or requires_grad else "no_grad")
+        self._runs += 1
+        placed, number = self.place(x, layout, dtype), self._runs
+        tensor = placed.tensor().requires_grad_(requires_grad)
+        call = "layer" if callable(self.module) else "layer.forward"
+        cast = f", torch.autocast({self.device!r}, {autocast})" if autocast else ""
+        arguments = "".join(f", {name}={value!r}" for name, value in self._keywords().items())
+        self.note(f"x{number} = {{}}" + ".requires_grad_()" * requires_grad, placed)
+        self.note(f"with torch.{grad_mode}(){cast}: y{number} = {call}(x{number}{arguments})")
+        with (
+            GRAD_MODES[grad_mode](),
+            torch.autocast(self.device, autocast) if autocast else nullcontext(),
+            self.calling("forward", output_stage(training)),
+        ):
+            y = self.call(tensor)
+            check_result(y, torch.Tensor, tuple(tensor.shape), training)
+            output = self.reading("output", y, output_stage(training), f"y{number}")
+        return Run(training, output, tensor, y)
+
+    def train_on(self, batches: Sequence[Array]) -> None:
+        self.unscriptable()
+        self.set_mode(True)
+        with torch.enable_grad(), self.calling("forward", output_stage(True)):
+            for x in batches:
+                self.call(self.place(x).tensor())
+
+    def reading(self, name: str, tensor: torch.Tensor | None, stage: str, source: str) -> Reading:
+        """A reading of something that has the input's shape."""
+        values = None if tensor is None else self.from_own_axis(to_array(tensor))
+        return Reading(name, values, stage, source + ".movedim(-1, 1)" * (self.channel_axis != 1))
+
+    def backward(
+        self, run: Run, dy: Array, *, layout: str = "contiguous", **how: Any
+    ) -> dict[str, Reading]:
+        self.backpropagate([(run, dy)], layout, **how)
+        return self.gradients(run)
+
+    def backpropagate(
+        self,
+        runs: Sequence[tuple[Run, Array]],
+        layout: str = "contiguous",
+        keep_graph: bool = False,
+    ) -> None:
+        """One backward pass through all the runs. Gradients add to those already there."""
+        stage = gradient_stage(runs[0][0].training)
+        hooks, self.upstream = [], []
+        for run, dy in runs:
+            if not run.y.requires_grad:
+                raise BadResult("forward", "gave an output with no gradient", stage)
+            placed = self.place(dy, layout, run.y.dtype)
+            self.upstream.append(upstream := placed.tensor())
+            # Handing backward() the gradient would import sympy, which is slow.
+            hooks.append(run.y.register_hook(lambda _, upstream=upstream: upstream))
+            self.note(f"{_variable(run)}.backward({{}}, retain_graph=True)", placed)
+        with self.calling("backward", stage):
+            torch.autograd.backward([run.y.sum() for run, _ in runs], retain_graph=keep_graph)
+        for hook in hooks:
+            hook.remove()
+
+    def gradients(self, run: Run) -> dict[str, Reading]:
+        stage, source = gradient_stage(run.training), f"x{_variable(run)[1:]}.grad"
+        found = {"input": self.reading("input gradient", run.x.grad, stage, source)}
+        for role in PARAMETERS:
+            if role in self.roles:
+                grad, source = self._gradient_at(self.roles[role])
+                values = None if grad is None else to_array(grad).ravel()
+                found[role] = Reading(f"{role} gradient", values, stage, f"{source}.flatten()")
+        return found
+
+    def _gradient_at(self, path: str) -> tuple[Any, str]:
+        parent, _, row = path.rpartition(".")
+        packed = isinstance(paths.get(self.module, parent), torch.Tensor)
+        path = f"{parent}.grad.{row}" if packed else f"{path}.grad"
+        return paths.get(self.module, path), self.source(path)
+
+    def clear_gradients(self) -> None:
+        for path, value in paths.walk(self.module):
+            if isinstance(value, torch.Tensor) and value.is_leaf and value.grad is not None:
+                value.grad = None
+                self.note(f"{self.source(path)}.grad = None")
+
+    def second_order(self, run: Run, dy: Array, direction: Array) -> dict[str, Reading]:
+        """The gradients of sum(direction * dx) in the input, the parameters and dy."""
+        stage, y = gradient_stage(run.training), _variable(run)
+        placed, along = self.place(dy), self.place(direction)
+        upstream = placed.tensor().requires_grad_()
+        self.note("dy = {}.requires_grad_()", placed)
+        self.note(f"(dx,) = torch.autograd.grad({y}, x{y[1:]}, dy, create_graph=True)")
+        self.note("dx.backward({})", along)
+        with self.calling("second-order backward", stage):
+            (dx,) = torch.autograd.grad((run.y * upstream).sum(), run.x, create_graph=True)
+            (dx * along.tensor()).sum().backward()
+        found = self.gradients(run)
+        found["upstream"] = self.reading("upstream gradient", upstream.grad, stage, "dy.grad")
+        return {key: replace(r, name=f"second-order {r.name}") for key, r in found.items()}
+
+    def save(self) -> bytes:
+        file = io.BytesIO()
+        with self.calling("state_dict()"):
+            torch.save(self.module.state_dict(), file)
+        return file.getvalue()
+
+    def restore(self, saved: bytes) -> None:
+        self.unscriptable()
+        with self.calling("load_state_dict()"):
+            self.module.load_state_dict(torch.load(io.BytesIO(saved), weights_only=False))
+
+    def copied(self, how: str, duplicate: Callable[[Any], Any]) -> "TorchLayer":
+        other = copy.copy(self)
+        with self.calling(how):
+            other.module = duplicate(self.module)
+        other.unscriptable()
+        return other
+
+    def unscriptable(self) -> None:
+        """Something happened to the layer that its lines do not show."""
+        self.lines = None
+
+
+def _variable(run: Run) -> str:
+    return run.output.source.partition(".")[0]
