@@ -1,5 +1,6 @@
 import gc
 import json
+import subprocess
 import sys
 import textwrap
 from dataclasses import dataclass
@@ -48,6 +49,18 @@ def bnverify(folder, capsys):
         except SystemExit as error:
             status = error.code
         return Outcome(status, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def bnverify_process(folder):
+    """Like `bnverify`, in a new interpreter: for what must be set up before torch is imported."""
+
+    def run(*words, program=("-m", "verification")):
+        command = [sys.executable, *program, *map(str, words)]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+        return Outcome(done.returncode, done.stdout, done.stderr)
 
     return run
 

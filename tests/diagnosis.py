@@ -4,12 +4,15 @@ from msgspec import to_builtins
 
 from verification.claims import CATALOGUE
 from verification.engine.loaded import LoadedSubject
-from verification.engine.plan import checks_for
+from verification.engine.plan import checks_for, statements_for
 from verification.reference.precision import ALL
+from verification.results.execution import Execution
+from verification.results.merge import merged_subject
 from verification.results.records import Results
 from verification.results.request import Request
 from verification.results.verdicts import concluded
 from verification.subjects import loader
+from verification.subjects.drive.device import CPU
 
 
 def target_for(layer, **request):
@@ -22,14 +25,20 @@ def target_for(layer, **request):
     )
 
 
+def discovery_of(layer):
+    return target_for(layer).discovery(CPU)
+
+
 def diagnose(layer, **request):
     """The subject's record, with its checks."""
     target = target_for(layer, **request)
     checks = [check.run() for check in checks_for([target], target.request)]
-    errors = [check.reason for check in checks if check.status == "error"]
+    statements = [test.run() for test in statements_for([target], target.request)]
+    errors = [check.reason for check in checks + statements if check.status == "error"]
     assert not errors, errors[0]
     run = Results(
-        subjects=[target.describe(*ALL)],
+        subjects=[merged_subject([target.describe(Execution("cpu", dtype)) for dtype in ALL])],
+        statements=statements,
         checks=checks,
         claims=[claim.describe() for claim in CATALOGUE.values()],
         strict=target.request.strict,

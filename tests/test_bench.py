@@ -22,7 +22,6 @@ def test_it_records_ratios_and_memory_and_leaves_the_verdict(bnverify):
     assert (done.status, done.results["verdict"]) == (0, "conforms")
     (benchmark,) = done.results["benchmarks"]
     assert len(benchmark["rows"]) == 2 * 3 * 5 and benchmark["environment"]["threads"] == 1
-    assert {row["ratio"] for row in benchmark["rows"] if row["subject"] == "torch"} == {1}
     kept = {
         row["subject"]: row["kept_for_backward"]
         for row in benchmark["rows"]

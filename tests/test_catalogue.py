@@ -7,14 +7,15 @@ from tests.zoo import faulty_backward, faulty_forward, faulty_numerics, faulty_s
 from tests.zoo.base import FAULTS
 from tests.zoo.sound import SOUND, SerialSums
 from verification.claims import CATALOGUE, TOPICS
-from verification.engine.loaded import controlled
 from verification.reference.stages import ALL_NUMBERS
+from verification.subjects.drive.global_state import controlled
 
 
 def name(layer):
     return layer.__name__
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layer", FAULTS, ids=name)
 def test_a_fault_is_caught_by_its_claims_as_one_finding(layer):
     subject = diagnose(layer, dtypes=["float32", "float64", "float16_mixed", "bfloat16"])
@@ -26,6 +27,7 @@ def test_a_fault_is_caught_by_its_claims_as_one_finding(layer):
             exec(script, {})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, 1, 2])
 @pytest.mark.parametrize("layer", SOUND, ids=name)
 def test_a_sound_layer_fails_nothing(layer, seed):

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.diagnosis import target_for
+from tests.diagnosis import discovery_of
 from tests.zoo import wild
 from verification.common.errors import UsageError
 from verification.studies.experiment import data
@@ -54,7 +54,7 @@ def test_a_short_experiment_joins_the_page_and_outlives_a_check(bnverify, monkey
 )
 def test_any_subject_fits_into_a_model(layer, rank):
     x = torch.randn((5, 3, 4, 2)[:rank])
-    model = InModel(target_for(layer).discovery, 3, rank, "cpu")
+    model = InModel(discovery_of(layer), 3, rank, "cpu")
     torch.testing.assert_close(
         model(x), torch.nn.functional.batch_norm(x, None, None, training=True)
     )

@@ -55,5 +55,5 @@ def test_statement_20_is_measured(bnverify):
     (statement,) = [statement for statement in statements if statement["id"] == 20]
     assert (statement["outcome"], statement["measured"]) == (
         "confirmed",
-        "keras 0.001, flax 1e-05, onnx 1e-05, torch 1e-05",
+        "keras 0.001, onnx 1e-05, torch 1e-05",
     )

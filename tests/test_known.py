@@ -118,3 +118,8 @@ def test_an_accepted_deviation_cannot_grow_unseen(bnverify, layer_file):
     layer_file("def mean(self, x): return super().mean(x[:64])  # worse")
     run = bnverify("check", target, *words)
     assert run.status == 1 and run.results["subjects"][0]["findings"][0]["case"].startswith("65x")
+
+
+def test_an_entry_for_a_retired_claim_still_loads(folder):
+    retired = ENTRY.replace("input_layout_in_forward", "differences_scale_alike")
+    assert judged(ENTRY + retired)["counts"] == {"known": 1}

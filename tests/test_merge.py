@@ -1,3 +1,4 @@
+import gzip
 import json
 from pathlib import Path
 
@@ -91,13 +92,30 @@ def test_a_bad_results_file_is_refused_by_name(bnverify, spoil, message):
     assert not Path("reports").exists()
 
 
+def holds_all_of(new, old):
+    if isinstance(old, dict):
+        return all(key in new and holds_all_of(new[key], old[key]) for key in old)
+    if isinstance(old, list):
+        return len(new) == len(old) and all(map(holds_all_of, new, old))
+    return new == old
+
+
+@pytest.mark.parametrize(("name", "status"), [("default", 0), ("studies", 0), ("usage", 3)])
+def test_whole_runs_of_the_first_release_open_whole(bnverify, name, status):
+    Path("old.json").write_bytes(gzip.decompress((STORED / f"{name}.json.gz").read_bytes()))
+    run = bnverify("report", "old.json")
+    assert run.status == status and holds_all_of(
+        run.results, json.loads(Path("old.json").read_text())
+    )
+
+
 def test_files_of_format_1_open_whole(bnverify):
     stored = json.loads((STORED / "conformance.json").read_text())
     Path("resaved.json").write_text(
         json.dumps(stored, indent=1), encoding="utf-8-sig", newline="\r\n"
     )
     run = bnverify("report", "resaved.json")
-    assert run.status == 1 and run.results == stored
+    assert run.status == 1 and holds_all_of(run.results, stored)
     assert [entry.claim for entry in known.load(STORED / "known.toml", CATALOGUE)] == [
         "tracked_variance"
     ]

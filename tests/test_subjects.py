@@ -6,13 +6,14 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from tests.diagnosis import diagnose, findings, target_for, with_status
+from tests.diagnosis import diagnose, discovery_of, findings, with_status
 from tests.zoo import wild
 from tests.zoo.base import Plain
 from verification import Adapter, Subject, Switch
 from verification.common.errors import UsageError
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layer", wild.STYLES, ids=lambda layer: layer.__name__)
 def test_a_style_is_diagnosed_with_no_configuration(layer):
     subject, (expected, fingerprint) = diagnose(layer), wild.STYLES[layer]
@@ -83,7 +84,7 @@ def test_any_convention_is_measured_exactly(seed):
         def tracked_var(self, var, x):
             return var * self.bessel(x) if unbiased_running else var
 
-    found = target_for(Hidden).discovery.fingerprint
+    found = discovery_of(Hidden).fingerprint
     assert (found.eps, found.momentum) == (eps, momentum)
     assert (found.eps_placement == "outside_root") == outside
     assert (found.output_variance == "unbiased") == unbiased_output
@@ -98,7 +99,7 @@ def test_an_unclear_constructor_gets_a_stub_that_works_once_filled_in():
     with pytest.raises(
         UsageError, match="cannot tell what to pass for config, name, channels"
     ) as error:
-        target_for(Configured).describe()
+        discovery_of(Configured)
     stub = str(error.value).partition("target:\n")[2].replace("channels=...", "channels=channels")
     scope = {"Configured": Configured}
     exec("if True:" + stub, scope)
@@ -113,7 +114,7 @@ def test_each_guess_can_be_overridden():
     subject = diagnose(wrong, claims=["eval_uses*"])
     assert (subject["verdict"], subject["ranks"]["float32"]) == ("deviates", [3])
     with pytest.raises(UsageError, match="no vector at scale; it has gamma, beta"):
-        target_for(Subject(wild.Careful, state={"weight": "scale"})).describe()
+        discovery_of(Subject(wild.Careful, state={"weight": "scale"}))
     with pytest.raises(UsageError, match="'float8' is not one of"):
         Subject(wild.Careful, dtypes=["float8"])
 

@@ -64,3 +64,15 @@ def test_a_wrappers_own_fault_is_not_cured_by_a_right_kernel():
 
     subject = diagnose(RoundsItsInput, claims=["half_precision_forward"], dtypes=["float16"])
     assert subject["counts"] == {"violated": 1}
+
+
+def test_a_wrapper_does_not_inherit_torchs_convention():
+    subject = diagnose(torch.nn.BatchNorm2d, claims=["eps_default"], convention="keras")
+    assert subject["counts"] == {"violated": 1}
+
+
+def test_on_a_torch_with_no_baseline_its_faults_are_unreviewed_and_still_inherited(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", "2.99.0")
+    narrowed = {"claims": ["half_precision_forward"], "dtypes": ["float16"]}
+    assert diagnose("torch", **narrowed)["counts"] == {"unreviewed": 1}
+    assert diagnose(torch.nn.BatchNorm2d, **narrowed)["counts"] == {"inherited": 1}

@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 from statistics import median
 
+ROOT = Path(__file__).parent.parent
 ROUNDS = 5
 LAYER = """
 import resource
@@ -23,6 +24,14 @@ class Measured(BatchNorm2d):
 CHECK = ["-m", "verification", "check"]
 COMMANDS = {
     "import torch": ["-c", "import torch"],
+    "pytest -m core": [
+        "-m",
+        "pytest",
+        "-m",
+        "core",
+        str(ROOT / "verification/run/suite.py"),
+        str(ROOT / "tests"),
+    ],
     "one layer of one rank": [*CHECK, "verification.layers:BatchNorm2d"],
     "one layer of four ranks": [*CHECK, "custom"],
 }

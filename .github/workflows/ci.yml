@@ -21,3 +21,25 @@ jobs:
         with:
           name: conformance-report
           path: reports/
+
+  portable:
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [windows-latest, macos-latest]
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: python -m pip install torch==2.13.0 -e ".[test]"
+      - run: python -m pytest -m tutorial
+      - run: python -m pytest tests/test_portability.py
+      - run: bnverify check custom --device cpu
+      - uses: actions/upload-artifact@v4
+        if: always()
+        with:
+          name: conformance-report-${{ matrix.os }}
+          path: reports/

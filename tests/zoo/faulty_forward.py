@@ -45,7 +45,7 @@ class EpsAsFloor(Plain):
         return torch.rsqrt(var.clamp(min=self.eps))
 
 
-@fault("training_uses_batch_statistics", "order_is_kept", "differences_scale_alike")
+@fault("training_uses_batch_statistics", "order_is_kept")
 class AbsoluteScale(Plain):
     def scale_and_shift(self, h):
         h = h if self.weight is None else h * spread(self.weight.abs(), h)
@@ -103,7 +103,7 @@ class NoEval(Plain):
         return self.track_running_stats
 
 
-@fault("eval_uses_running_statistics", "eval_folds_into_a_convolution")
+@fault("eval_uses_running_statistics")
 class EvalWithoutEps(Plain):
     def inverse_std(self, var):
         return torch.rsqrt(var + (self.eps if self.uses_batch(None) else 0))
@@ -172,6 +172,18 @@ class LeavesGradOff(Plain):
         y = y.to(input.dtype)
         torch.set_grad_enabled(False)
         return y
+
+
+@fault("global_settings_are_untouched")
+class LeavesTf32On(Plain):
+    def finish(self):
+        torch.backends.cuda.matmul.allow_tf32 = True
+
+
+@fault("global_settings_are_untouched")
+class LeavesCudnnBenchmarking(Plain):
+    def finish(self):
+        torch.backends.cudnn.benchmark = True
 
 
 @fault("works_without_affine")

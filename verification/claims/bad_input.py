@@ -15,7 +15,7 @@ from verification.reference.conventions import ROLES, STATISTICS
 from verification.reference.oracle import Expected, Step, exactly
 from verification.reference.precision import Array
 from verification.reference.stages import output_stage
-from verification.subjects.discover.features import EVAL, GRADIENTS, TORCH
+from verification.subjects.discover.features import EVAL, FLOAT64, GRADIENTS, TORCH
 from verification.subjects.drive.layer import BadResult, LayerError, Reading, Run
 from verification.subjects.subject import RANKS
 
@@ -142,7 +142,10 @@ def wrong_channel_count_is_refused(checker: Checker, case: Case) -> None:
 
 @topic.claim(
     MATHS,
-    variants([Case((3, 4, 2, 5))], {"int64": torch.int64, "float64": torch.float64}),
+    [
+        Case((3, 4, 2, 5), variant="int64", given=torch.int64),
+        Case((3, 4, 2, 5), variant="float64", given=torch.float64, needs=(FLOAT64,)),
+    ],
     dtypes=("float32",),
     needs=[TORCH],
     fault="Input of another dtype spoils the state",

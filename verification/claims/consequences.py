@@ -12,8 +12,8 @@ from verification.reference.cases import EXAMPLE, Case, Data, both_modes, each_r
 from verification.reference.conventions import STATISTICS
 from verification.reference.oracle import Expected
 from verification.reference.precision import WIDE
-from verification.reference.stages import EVAL_OUTPUT, TRAINING_OUTPUT
-from verification.subjects.discover.features import EVAL, READABLE_STATS, RUNNING_STATS
+from verification.reference.stages import TRAINING_OUTPUT
+from verification.subjects.discover.features import READABLE_STATS
 from verification.subjects.discover.probe import by_channel
 from verification.subjects.drive.layer import Reading
 
@@ -26,7 +26,7 @@ FIX = "Map each channel by one scale and one offset."
     MATHS,
     CASES,
     dtypes=WIDE,
-    statements=(17,),
+    statements=(17, 19),
     fault="The output's distribution is not the input's, moved and scaled",
     fix=FIX,
 )
@@ -61,45 +61,6 @@ def order_is_kept(checker: Checker, case: Case) -> None:
     backwards = np.minimum(np.diff(y) * np.sign(pair.state.weight)[:, None], 0)
     reading = Reading("step against the order", backwards, call.run.output.stage)
     checker.expect(reading, Expected(np.zeros_like(backwards), bound[:, 1:] + bound[:, :-1]))
-
-
-@topic.claim(
-    MATHS,
-    CASES,
-    thin=5,
-    statements=(19,),
-    fault="Ratios of differences are not kept",
-    fix=FIX,
-)
-def differences_scale_alike(checker: Checker, case: Case) -> None:
-    """All differences in a channel are multiplied by one factor, the scale over the std."""
-    call = Pair(checker, case).call()
-    right, bound = by_channel(call.step.output.value), by_channel(call.step.output.bound)
-    reading = Reading("differences", np.diff(by_channel(call.output)), TRAINING_OUTPUT)
-    checker.expect(reading, Expected(np.diff(right), bound[:, 1:] + bound[:, :-1]))
-
-
-@topic.claim(
-    MATHS,
-    each_rank(training=False),
-    dtypes=WIDE,
-    needs=[EVAL, RUNNING_STATS],
-    statements=(21,),
-    fault="Eval cannot be folded into the convolution before it",
-    effect="A model exported with folded layers predicts differently.",
-    fix=FIX,
-)
-def eval_folds_into_a_convolution(checker: Checker, case: Case) -> None:
-    """A 1x1 convolution and then the layer in eval equal one convolution with folded weights."""
-    pair, rng, channels = Pair(checker, case), np.random.default_rng(checker.seed), case.shape[1]
-    image, kernel = rng.integers(-8, 9, case.shape), rng.integers(-4, 5, (channels, channels)) / 8
-    call, state = pair.call(x=np.einsum("oc,nc...->no...", kernel, image)), pair.state
-    factor = state.weight * call.step.inverse_std(call.step.column(state.running_var))[:, 0]
-    folded = np.einsum("oc,nc...->n...o", kernel * factor[:, None], image)
-    folded = np.moveaxis(folded + (state.bias - state.running_mean * factor), -1, 1)
-    convolution_rounding = pair.arithmetic.sum_of(channels) * abs(factor).max() * 4 * channels
-    expected = Expected(folded, call.step.output.bound + convolution_rounding)
-    checker.expect(Reading("output", call.output, EVAL_OUTPUT), expected)
 
 
 @topic.claim(

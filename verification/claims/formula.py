@@ -207,7 +207,7 @@ def input_is_untouched(checker: Checker, case: Case) -> None:
     fix="Use a context manager, or restore the setting before returning.",
 )
 def global_settings_are_untouched(checker: Checker, case: Case) -> None:
-    """Building, forward and backward leave the default dtype, grad mode and threads alone."""
+    """Building, forward and backward leave grad mode, autocast, TF32 and other settings alone."""
     pair = Pair(checker, case)
     pair.call()
     if (call := pair.call(grad=True)).grad and call.run.y.requires_grad:

@@ -26,6 +26,7 @@ from verification.subjects.discover.features import (
     CUMULATIVE,
     DROP_IN,
     EVAL,
+    FLOAT64,
     MODULE,
     OWN_STATE,
     counter_of,
@@ -213,7 +214,10 @@ def copies_are_independent(checker: Checker, case: Case) -> None:
 
 @topic.claim(
     MATHS,
-    variants([CASE], {"float64": torch.float64, "another device": "meta"}),
+    [
+        CASE.but(variant="float64", given=torch.float64, needs=(FLOAT64,)),
+        CASE.but(variant="another device", given="meta"),
+    ],
     provided=[HAS_VECTORS],
     dtypes=ONE,
     needs=[MODULE],

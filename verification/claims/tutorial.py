@@ -3,6 +3,8 @@
 import importlib.util
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,11 +17,12 @@ from verification.harness.example import (
     REFUTED,
     VALUES,
     Example,
-    Result,
+    Measurement,
     gap,
     graded,
     shown,
 )
+from verification.harness.statement import Statement
 from verification.reference.cases import EXAMPLE
 from verification.reference.conventions import CONVENTIONS, INITIAL_STATE, STATISTICS
 from verification.subjects import bundled, loader
@@ -29,27 +32,29 @@ from verification.subjects.discover.probe import by_channel, output
 from verification.subjects.drive.layer import LayerError
 from verification.subjects.drive.torch_layer import TorchLayer
 
-Measure = Callable[[Example], Result]
-STATEMENTS: dict[int, tuple[Measure, tuple[str, ...]]] = {}  # with the features that each needs
+Measure = Callable[[Example], Measurement]
+STATEMENTS: list[Statement] = []
 UNTRACKED = features.option("track_running_stats")
 
 
-def statement(number: int, *needs: str) -> Callable[[Measure], Measure]:
-    def register(measure: Measure) -> Measure:
-        STATEMENTS[number] = measure, needs
-        return measure
+def statement(number: int, *needs: str, **fields: Any) -> Callable[[Measure], Statement]:
+    """`Statement` describes the fields. The function's docstring is what the tutorial says."""
+
+    def register(measure: Measure) -> Statement:
+        STATEMENTS.append(Statement(measure, number, needs=needs, **fields))
+        return STATEMENTS[-1]
 
     return register
 
 
-@statement(1)
-def batch_statistics(example: Example) -> Result:
+@statement(1, core=True)
+def training_uses_batch_statistics(example: Example) -> Measurement:
     """Training normalises with the batch's mean and biased variance."""
     return example.compare(example.normalised(), example.run(example.layer()))
 
 
 @statement(2)
-def per_channel(example: Example) -> Result:
+def statistics_are_per_channel(example: Example) -> Measurement:
     """Statistics are per channel, over the batch and all positions."""
     probe, worst = example.probe, 0.0
     for rank in example.discovery.ranks(probe.precision)[0]:
@@ -63,7 +68,7 @@ def per_channel(example: Example) -> Result:
 
 
 @statement(3, features.AFFINE, features.MODULE)
-def scale_and_shift(example: Example) -> Result:
+def gamma_and_beta_are_learnt(example: Example) -> Measurement:
     """The output is gamma * normalised + beta; both are learnt, and the statistics are not."""
     layer = example.layer({"weight": 2, "bias": 3})
     assert isinstance(layer, TorchLayer)
@@ -80,21 +85,26 @@ def scale_and_shift(example: Example) -> Result:
 
 
 @statement(4, features.READABLE_STATS, features.OWN_STATE)
-def start_values(example: Example) -> Result:
+def running_statistics_start_at_0_and_1(example: Example) -> Measurement:
     """The running mean and variance start at 0 and 1."""
     return example.compare(
         [0, 1], [example.read(example.probe.build(), role) for role in STATISTICS]
     )
 
 
-@statement(5, features.READABLE_STATS)
-def mean_update(example: Example) -> Result:
+@statement(5, features.READABLE_STATS, core=True)
+def running_mean_update(example: Example) -> Measurement:
     """running_mean = (1 - momentum) * running_mean + momentum * batch_mean, with momentum 0.1."""
-    return example.compare(0.25, example.read(example.trained(), "running_mean"))
+    layer = example.trained(**example.as_typed(0.1))
+    first = example.read(layer, "running_mean")
+    example.run(layer)  # only a second step shows what becomes of the old value
+    second = example.read(layer, "running_mean")
+    outcome = CONFIRMED if example.near([first, second], [0.25, 0.475]) else REFUTED
+    return outcome, 0.25, first, f"A second step should give 0.475, and gives {second:.6g}."
 
 
-@statement(6, features.READABLE_STATS)
-def variance_update(example: Example) -> Result:
+@statement(6, features.READABLE_STATS, truth=REFUTED, instead=(1.06667,))
+def running_var_update_is_biased(example: Example) -> Measurement:
     """running_var follows the same rule, with the same biased batch variance."""
     measured = example.read(example.trained(), "running_var")
     unbiased = example.near(measured, 0.9 + 0.1 * 1.25 * 4 / 3)
@@ -102,14 +112,10 @@ def variance_update(example: Example) -> Result:
     return example.compare(1.025, measured, otherwise=right)
 
 
-@statement(7, features.READABLE_STATS)
-def momentum_of_old_value(example: Example) -> Result:
+@statement(7, features.READABLE_STATS, truth=CONDITIONAL, instead=(2.25,))
+def momentum_weights_the_old_value(example: Example) -> Measurement:
     """Momentum is usually 0.9, and weights the old value."""
-    driver = example.probe.driver
-    as_typed = (
-        {"momentum": driver.argument("momentum", 0.9)} if "momentum" in driver.options else {}
-    )
-    measured = example.read(example.trained(**as_typed), "running_mean")
+    measured = example.read(example.trained(**example.as_typed(0.9)), "running_mean")
     outcome = graded(
         example.near(measured, 0.25),
         example.near(example.read(example.trained(), "running_mean"), 0.25),
@@ -119,7 +125,7 @@ def momentum_of_old_value(example: Example) -> Result:
 
 
 @statement(8, features.READABLE_STATS)
-def statistics_in_training(example: Example) -> Result:
+def running_statistics_do_not_affect_training(example: Example) -> Measurement:
     """The running statistics have no effect on training."""
     results, grad = [], features.GRADIENTS not in example.discovery.lacks
     for state in ({}, {"running_mean": 50.0, "running_var": 9.0}):
@@ -131,8 +137,8 @@ def statistics_in_training(example: Example) -> Result:
     return example.compare(0, gap(*results), note, note)
 
 
-@statement(9, features.READABLE_STATS, features.EVAL)
-def statistics_in_eval(example: Example) -> Result:
+@statement(9, features.READABLE_STATS, features.EVAL, core=True)
+def eval_uses_running_statistics(example: Example) -> Measurement:
     """Eval normalises with the running statistics, and leaves them alone."""
     layer = example.trained()
     before = [example.read(layer, role) for role in STATISTICS]
@@ -143,7 +149,7 @@ def statistics_in_eval(example: Example) -> Result:
 
 
 @statement(10, features.MODULE, features.EVAL)
-def training_attribute(example: Example) -> Result:
+def training_attribute_enters_eval(example: Example) -> Measurement:
     """Setting layer.training = False enters eval."""
     layer = example.layer()
     assert isinstance(layer, TorchLayer)
@@ -154,8 +160,15 @@ def training_attribute(example: Example) -> Result:
     return example.compare(example.normalised(0, 1), example.run(layer), note)
 
 
-@statement(11, features.MODULE, features.EVAL, features.READABLE_STATS)
-def grad_mode(example: Example) -> Result:
+@statement(
+    11,
+    features.MODULE,
+    features.EVAL,
+    features.READABLE_STATS,
+    truth=CONDITIONAL,
+    instead=(0.25, 0.475),
+)
+def grad_mode_tells_training_from_eval(example: Example) -> Measurement:
     """Grad mode tells training from prediction."""
     means = []
     for training, grad_mode in ((False, "enable_grad"), (True, "no_grad"), (False, "no_grad")):
@@ -169,8 +182,8 @@ def grad_mode(example: Example) -> Result:
     return outcome, [0.475, 0.25], means[:2], note + condition * (outcome == CONDITIONAL)
 
 
-@statement(12, UNTRACKED, features.OWN_STATE)
-def untracked_state(example: Example) -> Result:
+@statement(12, UNTRACKED, features.OWN_STATE, core=True)
+def track_running_stats_false_keeps_no_statistics(example: Example) -> Measurement:
     """With track_running_stats=False there are no running statistics, before or after a batch."""
     paths = [path for role, path in example.probe.driver.roles.items() if role in STATISTICS]
     layers = example.layer(track_running_stats=False), example.trained(track_running_stats=False)
@@ -178,15 +191,15 @@ def untracked_state(example: Example) -> Result:
     return (REFUTED if held else CONFIRMED), "None", "tensors" if held else "None", ""
 
 
-@statement(13, UNTRACKED, features.EVAL)
-def untracked_eval(example: Example) -> Result:
+@statement(13, UNTRACKED, features.EVAL, core=True)
+def track_running_stats_false_uses_the_batch_in_eval(example: Example) -> Measurement:
     """With track_running_stats=False, eval uses the batch's own statistics."""
     layer = example.trained(track_running_stats=False)
     return example.compare(example.normalised(), example.run(layer, training=False))
 
 
 @statement(14, UNTRACKED, features.EVAL)
-def untracked_advice(example: Example) -> Result:
+def track_running_stats_false_is_unwise(example: Example) -> Measurement:
     """Do not set track_running_stats=False."""
     layer, note = example.layer(track_running_stats=False), "A lone value raises."
     first = [example.run(layer, x, False)[0] for x in (VALUES, np.array([1.0, 0, -1, -2]))]
@@ -202,7 +215,7 @@ def untracked_advice(example: Example) -> Result:
 
 
 @statement(15)
-def defaults(example: Example) -> Result:
+def defaults_can_be_left_alone(example: Example) -> Measurement:
     """num_features is the channel count; the defaults are eps 1e-5 and momentum 0.1."""
     found = [example.discovery.fingerprint.eps, example.discovery.fingerprint.momentum]
     if None in found:
@@ -210,8 +223,8 @@ def defaults(example: Example) -> Result:
     return (CONFIRMED if found == [1e-5, 0.1] else REFUTED), [1e-5, 0.1], found, ""
 
 
-@statement(16, features.READABLE_STATS)
-def whole_data_set(example: Example) -> Result:
+@statement(16, features.READABLE_STATS, truth=CONDITIONAL)
+def running_statistics_match_the_data_set(example: Example) -> Measurement:
     """The running statistics approximate those of the whole data set."""
     data, found = example.rng.normal(3, 2, 60 * 64), []
     for ordered in (data, np.sort(data)):
@@ -228,8 +241,8 @@ def whole_data_set(example: Example) -> Result:
     return graded(in_order, shuffled), truth, found[0], note * (shuffled and not in_order)
 
 
-@statement(17)
-def standard_normal(example: Example) -> Result:
+@statement(17, truth=CONDITIONAL)
+def output_is_standard_normal(example: Example) -> Measurement:
     """BatchNorm maps data of any range into that of a standard normal distribution."""
     x = example.rng.exponential(1, 4000)
     y = example.run(example.layer(), x)
@@ -242,16 +255,16 @@ def standard_normal(example: Example) -> Result:
     return outcome, [0, 1, 0], [round(y.mean(), 4) + 0.0, round(y.var(), 4), round(skew, 3)], note
 
 
-@statement(18, features.AFFINE)
-def order(example: Example) -> Result:
+@statement(18, features.AFFINE, truth=CONDITIONAL)
+def order_is_kept(example: Example) -> Measurement:
     """The order of values is kept."""
     up, down = (np.argsort(example.run(example.layer({"weight": gamma}))) + 1 for gamma in (1, -1))
     note = f"It holds within a channel, for gamma > 0: gamma = -1 gives {shown(down)}."
     return graded(example.near(down, VALUES), example.near(up, VALUES)), VALUES, up, note
 
 
-@statement(19)
-def differences(example: Example) -> Result:
+@statement(19, truth=CONDITIONAL)
+def differences_shrink(example: Example) -> Measurement:
     """Absolute differences between samples shrink, and relative ones stay."""
     wide, narrow = (np.diff(example.run(example.layer(), VALUES / divisor)) for divisor in (1, 100))
     outcome = graded(bool(narrow[0] < 0.01), bool(wide[0] < 1) and example.near(wide, wide[0]))
@@ -259,30 +272,36 @@ def differences(example: Example) -> Result:
     return outcome, "a gap of 0.01 shrinks", f"it becomes {narrow[0]:.2g}", note
 
 
-@statement(20)
-def eps_across_frameworks(example: Example) -> Result:
+# Not Flax: merely loading JAX is slow, and can claim most of a GPU's memory.
+OTHERS = {"keras": "keras", "onnx": "onnxruntime"}
+
+
+@cache
+def _eps_of(target: str, module: str) -> float | None:
+    with suppress(UsageError):
+        if importlib.util.find_spec(module):
+            return discover(loader.load(target, {}), CONVENTIONS["torch"], "cpu").fingerprint.eps
+    return None
+
+
+@statement(20, optional=True)
+def eps_differs_between_frameworks(example: Example) -> Measurement:
     """eps differs between frameworks."""
     discovery, found = example.discovery, {}
-    if discovery.subject.layer is bundled.torch_layer:
-        for name, module in (("keras", "keras"), ("flax", "flax"), ("onnx", "onnxruntime")):
-            with suppress(UsageError):
-                if importlib.util.find_spec(module):
-                    found[name] = discover(
-                        loader.load(name, {}), discovery.wanted, "cpu"
-                    ).fingerprint.eps
-    elif features.TORCH in discovery.lacks:
+    if features.TORCH in discovery.lacks:
         found["this layer"] = discovery.fingerprint.eps
-    if not found:
-        return NOT_MEASURED, "", "", "It needs Keras, Flax or ONNX Runtime beside torch."
-    found["torch"] = discover(bundled.TORCH, CONVENTIONS["torch"], "cpu").fingerprint.eps
+    elif discovery.subject.outcomes is not None:  # a user's own layer does not wait for imports
+        found = {name: eps for name, module in OTHERS.items() if (eps := _eps_of(name, module))}
+    if found:
+        found["torch"] = _eps_of("torch", "torch")
     measured = ", ".join(f"{name} {eps}" for name, eps in found.items())
     if len(set(found.values())) > 1:
         return CONFIRMED, "different values", measured, ""
-    return CONDITIONAL, "different values", measured, "Not between these."
+    return NOT_MEASURED, "", measured, "It needs a framework with another eps, such as Keras."
 
 
 @statement(21, features.EVAL, features.RUNNING_STATS)
-def after_a_convolution(example: Example) -> Result:
+def it_belongs_after_a_convolution(example: Example) -> Measurement:
     """Put BatchNorm after a convolution."""
     plain, convolved = (example.run(example.layer(), x) for x in (VALUES * 8, VALUES * 24 + 5))
     at_zero, *rest = example.run(example.trained(), VALUES - 1, False)
@@ -294,14 +313,14 @@ def after_a_convolution(example: Example) -> Result:
     return example.compare([0, 0], [gap(plain, convolved), bend], note, note)
 
 
-@statement(22)
-def faster_convergence(example: Example) -> Result:
+@statement(22, optional=True)
+def training_converges_faster(example: Example) -> Measurement:
     """BatchNorm makes training converge faster."""
     return NOT_MEASURED, "", "", "Run bnverify experiment."
 
 
 @statement(23, features.EVAL, features.MODULE)
-def stand_in(example: Example) -> Result:
+def it_can_stand_in_for_torch(example: Example) -> Measurement:
     """The layer can stand in for torch's."""
     probe = example.probe
     own, stock = (

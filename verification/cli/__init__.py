@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from verification.common.errors import UsageError
-from verification.run.processes import start_server
+from verification.run.processes import warm_up
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -14,7 +14,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may lack ± and ≠
     words = sys.argv[1:] if argv is None else list(argv)
     if words[:1] == ["check"]:
-        start_server()  # first of all: it imports torch while this process imports the rest
+        warm_up()  # first of all: it imports torch while this process imports the rest
     from verification.cli.arguments import parser
 
     options = parser().parse_args(words)

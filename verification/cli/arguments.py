@@ -9,7 +9,7 @@ from verification.cli import commands
 from verification.common.version import VERSION
 from verification.reference.conventions import CONVENTIONS
 from verification.reference.precision import ALL
-from verification.results.request import DEVICES, LEVELS
+from verification.results.request import LEVELS
 
 EXIT_STATUSES = """exit status:
   0  conforms (known deviations allowed)
@@ -17,6 +17,7 @@ EXIT_STATUSES = """exit status:
   2  bad usage, or a target that cannot be loaded or driven
   3  incomplete: a crash, a hang, Ctrl-C, or a device that was asked for and is not here"""
 TARGET = "path/file.py:Name or pkg.module:Name (a class, a factory, a function or a Subject)"
+DEVICE = "this device: a type that torch has (cpu, cuda, mps, xpu, ...), or cuda-nocudnn"
 
 
 def at_least(lowest: float, kind: Callable[[str], Any] = int) -> Callable[[str], Any]:
@@ -78,7 +79,7 @@ def parser() -> argparse.ArgumentParser:
 
     add = command(commands.check, "check layers against the claims", EXIT_STATUSES)
     targets(add, "or keras, flax, onnx; default: torch, tutorial and custom")
-    repeatable(add, "device", DEVICES)
+    add("--device", action="append", default=[], type=str.lower, help=f"only {DEVICE}; repeatable")
     repeatable(add, "dtype", ALL)
     repeatable(add, "level", LEVELS)
     add(
@@ -120,13 +121,7 @@ def parser() -> argparse.ArgumentParser:
 
     def measuring(add: Callable[..., Any]) -> None:
         targets(add, "measured beside torch's, the tutorial's and the custom layer")
-        add(
-            "--device",
-            type=str.lower,
-            choices=("cpu", "cuda"),
-            default="cpu",
-            help="(default: cpu)",
-        )
+        add("--device", type=str.lower, default="cpu", help=f"{DEVICE} (default: cpu)")
         add("--threads", type=at_least(1), metavar="N", help="torch threads (default: torch's own)")
 
     add = command(

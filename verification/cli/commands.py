@@ -3,7 +3,7 @@
 import sys
 from argparse import Namespace
 from itertools import groupby
-from typing import Any
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -17,6 +17,9 @@ from verification.results.request import BUNDLED, Request, constructor_arguments
 from verification.results.verdicts import EXIT_STATUS
 from verification.run.supervisor import Supervisor
 
+if TYPE_CHECKING:
+    from verification.subjects.drive.device import Device
+
 
 def check(options: Namespace) -> int:
     request = _request(options)
@@ -29,11 +32,11 @@ def check(options: Namespace) -> int:
     found = supervisor.recorder.results(unfinished)
     accepted = []
     if options.accept and not found.unfinished:
-        from verification.engine.accept import accept
+        from verification.engine.accept import ACCEPTED, accept
 
-        count = sum(check.status == "violated" for check in found.checks)
+        count = sum(check.status in ACCEPTED for check in found.checks)
         found = accept(options.known, found)
-        accepted = [f"accepted: {count} violated checks are now listed in {options.known}"]
+        accepted = [f"accepted: {count} failed checks are now listed in {options.known}"]
     page = folder.write_checks(found, options.out)
     if supervisor.recorder.usage_error:
         raise UsageError(supervisor.recorder.usage_error)
@@ -83,15 +86,15 @@ def report(options: Namespace) -> int:
 
 
 def experiment(options: Namespace) -> int:
+    from verification.studies.compared import discoveries
     from verification.studies.experiment import data, run
 
     folder.existing(options.out)  # refuse a damaged folder before the work, not after
     arrays = data.load(options.data)
-    if not (layers := _measured_layers(options)):
+    if not (device := _device(options)):
         return EXIT_STATUS["incomplete"]
-    record = run.run(
-        layers, arrays, options.device, options.epochs, options.batch_size, options.seeds
-    )
+    layers = discoveries(options.targets, options.arg, device, options.threads)
+    record = run.run(layers, arrays, device, options.epochs, options.batch_size, options.seeds)
     outcomes = [
         f"statement {s.id}, {s.subject}: {s.outcome} ({s.measured})" for s in record.statements
     ]
@@ -103,11 +106,13 @@ def experiment(options: Namespace) -> int:
 
 def bench(options: Namespace) -> int:
     from verification.studies.bench import run
+    from verification.studies.compared import discoveries
 
     folder.existing(options.out)
-    if not (layers := _measured_layers(options)):
+    if not (device := _device(options)):
         return EXIT_STATUS["incomplete"]
-    record = run.run(layers, options.device, options.rounds)
+    layers = discoveries(options.targets, options.arg, device, options.threads)
+    record = run.run(layers, device, options.rounds)
     legend = "Ratios to torch's time. In brackets: the memory kept for backward, in inputs."
     found = folder.existing(options.out)
     kept = [old for old in found.benchmarks if old.label != record.label]
@@ -115,14 +120,13 @@ def bench(options: Namespace) -> int:
     return _publish(replace(found, benchmarks=[*kept, record]), lines, options)
 
 
-def _measured_layers(options: Namespace) -> dict[str, Any]:
-    from verification.engine.loaded import is_available
-    from verification.studies.compared import discoveries
+def _device(options: Namespace) -> "Device | None":
+    from verification.subjects.drive.device import device_named
 
-    if not is_available(options.device):
-        print("bnverify: not run: there is no GPU here", file=sys.stderr)
-        return {}
-    return discoveries(options.targets, options.arg, options.device, options.threads)
+    if (device := device_named(options.device)).is_here:
+        return device
+    print(f"bnverify: not run: {device.absence}", file=sys.stderr)
+    return None
 
 
 def _publish(results: Results, lines: list[str], options: Namespace) -> int:

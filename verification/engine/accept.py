@@ -11,6 +11,8 @@ from verification.engine.known import FORMAT, KEYS, KINDS, lowered, read_text, s
 from verification.results.records import CheckResult, Results
 from verification.results.verdicts import concluded
 
+ACCEPTED = ("violated", "unreviewed")
+
 
 def accept(path: Path, results: Results) -> Results:
     """The results, with their violations known.
@@ -30,9 +32,9 @@ def accept(path: Path, results: Results) -> Results:
     listed = [lowered(dict(table), KEYS) for table in tables]
     dtypes, checks = defaultdict(list), list(results.checks)
     for index, check in enumerate(checks):
-        if check.status != "violated":
+        if check.status not in ACCEPTED:
             continue
-        cases = tuple((f.kind, f.case) for f in check.failures if f.status == "violated")
+        cases = tuple((f.kind, f.case) for f in check.failures if f.status in ACCEPTED)
         reasons = (
             str(table["reason"])
             for table in listed
@@ -58,5 +60,5 @@ def accept(path: Path, results: Results) -> Results:
 
 
 def _as_known(check: CheckResult, reason: str) -> CheckResult:
-    failures = [replace(f, status="known") if f.status == "violated" else f for f in check.failures]
+    failures = [replace(f, status="known") if f.status in ACCEPTED else f for f in check.failures]
     return replace(check, status="known", reason=reason, failures=failures)

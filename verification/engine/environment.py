@@ -9,10 +9,11 @@ import torch
 
 from verification.common.version import VERSION
 from verification.results.records import Environment
+from verification.subjects.drive.device import Device, accelerator
 
 
 def describe_environment(threads: int, seed: int) -> Environment:
-    gpu = torch.cuda.is_available()
+    gpu = accelerator()
     cpu = f"{platform.machine()}, {os.cpu_count()} cores, {torch.backends.cpu.get_cpu_capability()}"
     return {
         "bnverify": VERSION,
@@ -20,9 +21,9 @@ def describe_environment(threads: int, seed: int) -> Environment:
         "numpy": np.__version__,
         "python": platform.python_version(),
         "system": platform.system(),
-        "devices": ["cpu", "cuda"] if gpu else ["cpu"],
+        "devices": ["cpu", gpu] if gpu else ["cpu"],
         "cpu": cpu,
-        "gpu": f"{torch.cuda.get_device_name()}, CUDA {torch.version.cuda}" if gpu else None,
+        "gpu": Device(gpu).model() if gpu else None,
         "threads": threads,
         "seed": seed,
         "date": datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC"),

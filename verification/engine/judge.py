@@ -4,12 +4,13 @@ import math
 
 import torch
 from msgspec.structs import replace
+from packaging.specifiers import SpecifierSet
 
 from verification.engine import known, reproduction
 from verification.engine.inheritance import inherited
 from verification.engine.loaded import LoadedSubject
 from verification.harness.checker import Checker
-from verification.harness.claim import PLAIN, Claim
+from verification.harness.claim import CONVENTION, PLAIN, Claim
 from verification.reference.cases import Case
 from verification.results.records import (
     STATUSES,
@@ -39,8 +40,12 @@ def judge(
         if entry := known.covering(entries, failure.id, failure.kind):
             statuses[failure.id] = "known", entry.reason
     unlisted = [failure for failure in failures if statuses[failure.id][0] == "violated"]
-    for key, reason in inherited(claim, checker, result, unlisted).items():
-        statuses[key] = "inherited", reason
+    if loaded.subject.reviewed is None:
+        for key, reason in inherited(claim, checker, result, unlisted).items():
+            statuses[key] = "inherited", reason
+    elif not _has_baseline(loaded, result) and claim.level != CONVENTION and not claim.statements:
+        reason = f"Nobody has recorded how it does on {result.device} with this torch."
+        statuses |= dict.fromkeys((failure.id for failure in unlisted), ("unreviewed", reason))
     # The worst status decides. Within it, failures stand in order of size.
     smallest = min(failures, key=lambda f: STATUSES.index(statuses[f.id][0]))
     status, reason = statuses[smallest.id]
@@ -62,6 +67,19 @@ def judge(
             script=reproduction.script(claim.fault, checker, smallest, loaded.target),
         ),
         rerun=loaded.request.rerun(loaded.target, claim.name, result.execution, case),
+    )
+
+
+def _has_baseline(loaded: LoadedSubject, result: CheckResult) -> bool:
+    """Whether its failures on this device were recorded: by the project, or with --accept."""
+    versions = (loaded.subject.reviewed or {}).get(result.device)
+    if versions is not None and known.has_version(SpecifierSet(versions), torch.__version__):
+        return True
+    return any(
+        result.device in (entry.devices or ())
+        and known.has_version(entry.torch, torch.__version__)
+        and known.same_subject(entry.subject, result.subject)
+        for entry in loaded.known
     )
 
 

@@ -14,11 +14,12 @@ from packaging.version import Version
 from verification.common.errors import UsageError, did_you_mean
 from verification.reference.precision import ALL
 from verification.results.records import CheckResult
-from verification.results.request import DEVICES
 
 FORMAT = 1
 KINDS = ("value", "not_finite", "raised")
 KEYS = ("subject", "claim", "reason", "device", "dtype", "torch", "cases", "repeatable")
+# Claims of release 0.1.0 that could not fail by themselves. Their entries match nothing.
+RETIRED = ("differences_scale_alike", "eval_folds_into_a_convolution")
 
 
 @dataclass(frozen=True)
@@ -26,18 +27,17 @@ class Entry:
     subject: str
     claim: str
     reason: str
-    devices: Collection[str]
+    devices: Collection[str] | None  # None: every device
     dtypes: Collection[str]
     torch: SpecifierSet
     cases: Mapping[str, list[str]] | None  # patterns, by kind of failure; None covers all
-    repeatable: bool  # false where torch's wrong numbers differ from call to call
 
     def applies(self, check: CheckResult, torch_version: str) -> bool:
         return (
             self.claim == check.claim
-            and check.device in self.devices
+            and (self.devices is None or check.device in self.devices)
             and check.dtype in self.dtypes
-            and Version(torch_version).base_version in self.torch
+            and has_version(self.torch, torch_version)
             and same_subject(self.subject, check.subject)
         )
 
@@ -52,6 +52,10 @@ class Entry:
             return True
         patterns = self.cases.get(kind, [])
         return case in patterns or any(fnmatchcase(case, pattern) for pattern in patterns)
+
+
+def has_version(versions: SpecifierSet, version: str) -> bool:
+    return Version(version).base_version in versions
 
 
 def covering(entries: list[Entry], case: str, kind: str) -> Entry | None:
@@ -101,19 +105,16 @@ def _entry(table: dict[str, Any], claims: Collection[str]) -> Entry:
     for key in KEYS[:3]:
         if not isinstance(table.get(key), str) or not table[key].strip():
             raise ValueError(f"it needs a {key}, as text")
-    devices = [
-        _choice("device", name, DEVICES) for name in _texts("device", table.get("device", DEVICES))
-    ]
+    devices = [name.strip().lower() for name in _texts("device", table.get("device", []))]
     cases = lowered(table["cases"], KINDS) if "cases" in table else None
     return Entry(
         table["subject"].strip(),
-        _choice("claim", table["claim"], claims),
+        _choice("claim", table["claim"], [*claims, *RETIRED]),
         " ".join(table["reason"].split()),
-        devices,
+        devices if "device" in table else None,
         [_choice("dtype", name, ALL) for name in _texts("dtype", table.get("dtype", ALL))],
         SpecifierSet(str(table.get("torch", ""))),
         cases and {kind: _texts("cases", patterns) for kind, patterns in cases.items()},
-        table.get("repeatable") is not False,
     )
 
 

@@ -1,15 +1,18 @@
-"""Which checks a request asks for."""
+"""Which checks and statements a request asks for."""
 
 from fnmatch import fnmatchcase
 
 from verification.claims import CATALOGUE
+from verification.claims.tutorial import STATEMENTS
 from verification.common.errors import UsageError, did_you_mean
 from verification.engine.check import Check
 from verification.engine.loaded import LoadedSubject
+from verification.engine.statements import StatementTest
 from verification.harness.claim import Claim
 from verification.reference.precision import ALL
 from verification.results.execution import Execution
-from verification.results.request import DEVICES, Request
+from verification.results.request import Request
+from verification.subjects.drive.device import devices_for
 
 
 def selected_claims(request: Request) -> list[Claim]:
@@ -27,10 +30,10 @@ def selected_claims(request: Request) -> list[Claim]:
 
 def checks_for(subjects: list[LoadedSubject], request: Request) -> list[Check]:
     """Subjects vary fastest, so that each finds the oracle's work for the one before it."""
-    devices = [d for d in DEVICES if not request.devices or {d, d[:4]} & set(request.devices)]
+    devices = devices_for(request.devices)
     dtypes = [name for name in ALL if name in (request.dtypes or ALL)]
     checks = [
-        Check(subject, claim, Execution(device, dtype))
+        Check(subject, Execution(device.name, dtype), claim)
         for claim in selected_claims(request)
         for dtype in (
             [name for name in dtypes if name in claim.dtypes] if claim.dtypes else dtypes[:1]
@@ -41,3 +44,15 @@ def checks_for(subjects: list[LoadedSubject], request: Request) -> list[Check]:
     if not checks:
         raise UsageError("no claim has that combination of name, level and dtype")
     return checks
+
+
+def statements_for(subjects: list[LoadedSubject], request: Request) -> list[StatementTest]:
+    """None in a run that is narrowed to some of the claims."""
+    if request.claims or request.levels or request.cases:
+        return []
+    return [
+        StatementTest(subject, Execution(device.name), statement)
+        for statement in STATEMENTS
+        for subject in subjects
+        for device in devices_for(request.devices)
+    ]

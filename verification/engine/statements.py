@@ -1,31 +1,75 @@
-"""The tutorial's statements, measured on a subject. The outcomes stand outside the gate."""
+"""One of the tutorial's statements, measured on one subject and device."""
 
-import inspect
+from dataclasses import dataclass
 
-from verification.claims.tutorial import STATEMENTS, Measure
-from verification.common.errors import describe
-from verification.harness.example import NOT_MEASURED, Example, Result, shown
-from verification.results.records import StatementResult
+from msgspec.structs import replace
+
+from verification.engine.task import Task
+from verification.harness.example import NOT_MEASURED, Example, Measurement, shown
+from verification.harness.statement import Statement
+from verification.results.events import Step
+from verification.results.records import Outcome, StatementResult
 from verification.subjects.discover.discovery import Discovery
+from verification.subjects.drive.layer import LayerError
 
 
-def measure_all(discovery: Discovery) -> list[StatementResult]:
-    example, records = Example(discovery), []
-    for number, (measure, needs) in STATEMENTS.items():
-        outcome, predicted, measured, note = _result(example, measure, needs)
-        text = " ".join((inspect.getdoc(measure) or "").split())
-        name = str(discovery.subject.name)
-        records.append(
-            StatementResult(number, text, name, outcome, shown(predicted), shown(measured), note)
+@dataclass(frozen=True)
+class StatementTest(Task[StatementResult]):
+    statement: Statement
+
+    @property
+    def step(self) -> Step:
+        return Step(self.loaded.target, self.execution, statement=self.statement.name)
+
+    def planned(self) -> StatementResult:
+        return StatementResult(
+            id=self.statement.number,
+            statement=self.statement.text,
+            subject=self.loaded.target,
+            outcome=NOT_MEASURED,
+            predicted="",
+            measured="",
+            note="",
+            device=self.execution.device,
+            status="not_run",
+            reason=self.why_not_yet,
+            required=self.required,
         )
-    return records
 
+    def execute(self, discovery: Discovery, planned: StatementResult) -> StatementResult:
+        example = Example(discovery)
+        outcome, predicted, measured, note = self._measure(example)
+        result = replace(
+            planned,
+            outcome=outcome,
+            predicted=shown(predicted),
+            measured=shown(measured),
+            note=note,
+        )
+        if (expected := self._expected()) is None:
+            return replace(result, status="not_applicable", reason="")
+        if outcome == NOT_MEASURED and (expected == NOT_MEASURED or self.statement.optional):
+            return replace(result, status="not_applicable", reason=note)
+        reason, instead = "", self.statement.instead
+        if outcome != expected:
+            reason = f"it should be {expected}, and is {outcome}".replace("_", " ")
+        elif instead and expected == self.statement.truth and not example.near(instead, measured):
+            reason = f"it should give {shown(instead)}"
+        status = "violated" if reason else "passed"
+        return replace(result, expected=expected, status=status, reason=reason)
 
-def _result(example: Example, measure: Measure, needs: tuple[str, ...]) -> Result:
-    lacks = example.discovery.lacks
-    if reason := next((lacks[need] for need in needs if need in lacks), ""):
-        return NOT_MEASURED, "", "", reason
-    try:
-        return measure(example)
-    except (Exception, SystemExit) as error:  # the claims report a broken layer
-        return NOT_MEASURED, "", "", describe(error)
+    def _expected(self) -> Outcome | None:
+        outcomes = self.loaded.subject.outcomes
+        if outcomes is None or self.loaded.request.args:  # arguments make it another layer
+            return None
+        return outcomes.get(self.statement.number, self.statement.truth)  # type: ignore[return-value]
+
+    def _measure(self, example: Example) -> Measurement:
+        discovery = example.discovery
+        lacking = (discovery.lacks.get(need) for need in self.statement.needs)
+        if reason := discovery.no_batch_norm or next(filter(None, lacking), ""):
+            return NOT_MEASURED, "", "", reason
+        try:
+            return self.statement.measure(example)
+        except LayerError as error:  # the claims report a broken layer
+            return NOT_MEASURED, "", "", str(error)

@@ -10,6 +10,7 @@ from verification.reference.precision import PRECISIONS
 from verification.results.execution import Execution
 from verification.subjects.discover import features
 from verification.subjects.discover.discovery import Discovery
+from verification.subjects.drive.device import Device
 from verification.subjects.drive.layer import Layer
 from verification.subjects.drive.torch_layer import TorchLayer
 
@@ -20,7 +21,7 @@ class Checker:
     ) -> None:
         self.discovery, self.execution, self.seed = discovery, execution, seed
         self.driver, self.precision = discovery.probe.driver, PRECISIONS[execution.dtype]
-        self.device = execution.device.partition("-")[0]
+        self.device = Device(execution.device).type
         self.strict = strict  # which of the oracle's two bounds applies
         self.score, self.expect, self.require = score, score.expect, score.require
 

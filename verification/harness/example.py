@@ -16,7 +16,7 @@ CONFIRMED: Outcome = "confirmed"
 REFUTED: Outcome = "refuted"
 CONDITIONAL: Outcome = "conditional"
 NOT_MEASURED: Outcome = "not_measured"
-Result = tuple[Outcome, Any, Any, str]  # outcome, predicted, measured, note
+Measurement = tuple[Outcome, Any, Any, str]  # outcome, predicted, measured, note
 VALUES = np.arange(1.0, 5.0)
 
 
@@ -58,6 +58,12 @@ class Example:
             layer, self.probe.precision.data.round(values).reshape(shape), training, **how
         ).ravel()
 
+    def as_typed(self, momentum: float) -> dict[str, float]:
+        """The option that hands the constructor this very number, whatever it means to it."""
+        driver = self.probe.driver
+        takes_it = "momentum" in driver.options
+        return {"momentum": driver.argument("momentum", momentum)} if takes_it else {}
+
     def trained(self, **options: Any) -> Layer:
         self.run(layer := self.layer(**options))
         return layer
@@ -71,7 +77,9 @@ class Example:
     def near(self, first: Any, second: Any) -> bool:
         return bool(np.allclose(first, second, rtol=self.tolerance, atol=self.tolerance))
 
-    def compare(self, predicted: Any, measured: Any, note: str = "", otherwise: str = "") -> Result:
+    def compare(
+        self, predicted: Any, measured: Any, note: str = "", otherwise: str = ""
+    ) -> Measurement:
         holds = self.near(predicted, measured)
         return (CONFIRMED if holds else REFUTED), predicted, measured, note if holds else otherwise
 

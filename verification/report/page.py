@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass
 from functools import cache
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
-from verification.common.grouping import grouped
+from verification.common.grouping import distinct, grouped
 from verification.report import tables, wording
 from verification.results.records import (
     CheckResult,
@@ -23,7 +22,9 @@ TEMPLATES = Path(__file__).parent / "templates"
 SIGNS = {
     **dict.fromkeys(("passed", "conforms", "confirmed"), "✓"),
     **dict.fromkeys(("violated", "deviates", "refuted"), "✗"),
-    **dict.fromkeys(("known", "inherited", "conforms_with_exceptions", "conditional"), "△"),
+    **dict.fromkeys(
+        ("known", "inherited", "unreviewed", "conforms_with_exceptions", "conditional"), "△"
+    ),
     **dict.fromkeys(("crashed", "error", "incomplete"), "!"),
     **dict.fromkeys(("not_applicable", "not_run", "not_measured"), "·"),
     "fixed": "↑",
@@ -49,6 +50,13 @@ def claim_reference(catalogue: list[ClaimInfo]) -> str:
     return compile_templates().get_template("claims.md").render(claims=catalogue).rstrip()
 
 
+def _statement_columns(results: Results) -> dict[str, list[str]]:
+    """For each subject its devices, with one column for those that are not here."""
+    absent = results.scope.absent[:1] if results.scope else []
+    own = grouped((s for s in results.statements if not s.experiment), lambda s: s.subject)
+    return {name: distinct([*(s.device for s in own[name]), *absent]) for name in own}
+
+
 def render(results: Results) -> str:
     plots: Any = None
     if results.experiments or results.benchmarks:
@@ -70,11 +78,8 @@ def render(results: Results) -> str:
             columns=columns,
             cells=cells,
             claims={claim.name: claim for claim in results.claims if claim.name in checked},
-            gaps={
-                name: wording.gaps([c for c in results.checks if c.subject == name])
-                for name in names
-            },
-            statements=[list(group) for _, group in groupby(results.statements, lambda s: s.id)],
+            statements=grouped(results.statements, lambda statement: statement.id),
+            statement_columns=_statement_columns(results),
         )
     )
 

@@ -12,7 +12,7 @@ import pytest
 
 from verification.common.isolation import run_pytest
 from verification.report import page
-from verification.results.records import Results
+from verification.results.records import CheckResult, Judged, Results
 from verification.results.request import slug
 from verification.results.verdicts import fails_gate, is_missing
 
@@ -71,9 +71,14 @@ class Replay:
     def rows(self) -> Iterator[tuple[str, str, str, str]]:
         """Node id, phase, outcome and text. pytest calls a failed setup an error."""
         absent = set()
-        for check in self.results.checks:
+        tested = [s for s in self.results.statements if s.status != "not_applicable"]
+        judged: list[Judged] = [*tested, *self.results.checks]
+        for check in judged:
             subject, text = slug(check.subject), check.explanation()
-            name = f"{subject}::{slug(check.claim)}[{slug(str(check.execution))}]"
+            if isinstance(check, CheckResult):
+                name = f"{subject}::{slug(check.claim)}[{slug(str(check.execution))}]"
+            else:
+                name = f"{subject}::statement_{check.id}[{slug(check.device)}]"
             if fails_gate(check, self.results.strict):
                 yield name, "call", "failed", text
             elif is_missing(check):

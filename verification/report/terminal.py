@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from verification.common.grouping import grouped
 from verification.report import wording
 from verification.results.records import Finding, Results, SubjectResult
 
@@ -12,30 +13,54 @@ MOST_GAPS = 3
 
 def summary(results: Results, page: Path, brief: bool = False) -> list[str]:
     """`brief` leaves out how each subject is driven, and its convention."""
-    lines = []
+    lines = [] if results.checks else _statements(results)
     for subject in results.subjects:
         checks = results.checks_of(subject)
         verdict = wording.words(subject.verdict).upper()
-        lines.append(f"{subject.name}: {verdict}  ({wording.counts(subject)})")
+        lines.append(f"{subject.name}: {verdict}  ({wording.counts(results, subject)})")
         if foreign := next((f for f in subject.findings if f.claim == "is_a_batch_norm"), None):
             lines.append(f"  {foreign.title}: {foreign.message}.")
             continue
         if not brief and subject.driven:
             lines += _behaviour(subject, results.convention)
+        lines += [f"  {phrase}" for phrase in wording.unused_devices(checks)]
         lines += _findings(subject.findings)
+        lines += [
+            f"  statement {s.id} on {s.device}: {s.reason} (measured: {s.measured or s.note})"
+            for s in results.statements_of(subject)
+            if s.status == "violated"
+        ]
         if fixed := {check.claim: 0 for check in checks if check.status == "fixed"}:
             lines.append(f"  fixed, but still listed as known: {', '.join(fixed)}")
-        missing = [phrase for asked_for, phrase in wording.gaps(checks) if asked_for]
+        missing = [
+            phrase for asked_for, phrase in wording.gaps(results.judged(subject)) if asked_for
+        ]
         lines += [f"  {phrase}" for phrase in missing[:MOST_GAPS]]
         if subject.verdict == "incomplete" and not missing:
             lines.append("  nothing was compared: no claim that was asked for applies here")
     optional = [phrase for asked_for, phrase in wording.gaps(results.checks) if not asked_for]
+    if results.scope and results.scope.absent and not optional:
+        optional = [f"not run on {', '.join(results.scope.absent)}: there is no such device here"]
     lines += ["", *optional]
+    limits = wording.coverage(results)
     if results.unfinished:
         lines.append(f"incomplete: {results.unfinished}")
-    lines += [f"verdict: {wording.words(results.verdict)}", f"report: {page}"]
+    lines += [f"verdict: {wording.words(results.verdict)}" + f" ({limits})" * bool(limits)]
+    lines.append(f"report: {page}")
     # A layer's name or error text must not steer the terminal.
     return [re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", "?", line) for line in lines]
+
+
+def _statements(results: Results) -> list[str]:
+    """For a run of statements alone."""
+    lines = []
+    for group in grouped(results.statements, lambda statement: statement.id).values():
+        lines.append(f"{group[0].id}. {group[0].statement}")
+        lines += [
+            f"     {who}: {wording.words(s.outcome)} ({s.measured or s.note or s.reason})"
+            for who, s in wording.alike(group)
+        ]
+    return [*lines, ""] if lines else []
 
 
 def _behaviour(subject: SubjectResult, convention: str) -> list[str]:
@@ -51,6 +76,7 @@ def _behaviour(subject: SubjectResult, convention: str) -> list[str]:
         f"  {'≠' if differs else ' '} {name:23}{own:17}{wanted}"
         for name, own, wanted, differs in rows
     ]
+    lines += [f"  {phrase}" for phrase in wording.differences(subject, convention)]
     return lines + [f"  {'; '.join(found)}" for found in [wording.translation(subject)] if found]
 
 
@@ -67,6 +93,9 @@ def _findings(findings: list[Finding]) -> list[str]:
         if len(new) <= 3 or number == 1:
             lines.append(f"     rerun: {finding.rerun}")
     for finding in findings[len(new) :]:
-        label = "inherited from torch" if finding.status == "inherited" else "known"
-        lines.append(f"  {label}: {finding.reason}")
+        label = wording.words(finding.status) + " from torch" * (finding.status == "inherited")
+        unreviewed = f"{finding.title} [{finding.claim} on {', '.join(finding.devices)}]"
+        lines.append(
+            f"  {label}: {unreviewed if finding.status == 'unreviewed' else finding.reason}"
+        )
     return lines

@@ -1,14 +1,16 @@
 """Phrases that the terminal and the page share."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from typing import Any
-
-from msgspec.structs import replace
 
 from verification.common.grouping import distinct, grouped
 from verification.reference.conventions import CONVENTIONS, INITIAL_STATE, momentum_argument
 from verification.results.records import (
+    Behaviour,
     CheckResult,
+    Judged,
+    Results,
     StatementResult,
     SubjectResult,
 )
@@ -20,14 +22,47 @@ KINDS = {"bug": "bug", "convention": "other convention", "variant": "deliberate 
 def words(value: Any) -> str:
     if value is None:
         return "not established"
+    if value == "unreviewed":
+        return "not yet reviewed"
     return f"{value:g}" if isinstance(value, float) else str(value).replace("_", " ")
 
 
-def counts(subject: SubjectResult) -> str:
-    return ", ".join(f"{count} {words(status)}" for status, count in subject.counts.items())
+def counts(results: Results, subject: SubjectResult) -> str:
+    parts = [f"{count} {words(status)}" for status, count in subject.counts.items()]
+    statuses = Counter[str](statement.status for statement in results.statements_of(subject))
+    for status, phrase in (("passed", "as expected"), ("violated", "not as expected")):
+        parts += [f"{plural(statuses[status], 'statement')} {phrase}"] * bool(statuses[status])
+    return ", ".join(parts)
 
 
-def fingerprint_rows(subject: SubjectResult, convention: str) -> list[tuple[str, str, str, bool]]:
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def coverage(results: Results) -> str:
+    """What the verdict is limited to, if it is."""
+    if (scope := results.scope) is None or scope.whole:
+        return ""
+    names = ("claims", "cases", "levels", "devices", "dtypes")
+    limits = [f"{name} {', '.join(values)}" for name in names if (values := getattr(scope, name))]
+    limits += [f"{scope.selection} tests, as selected"] * bool(scope.selection)
+    return f"only {'; '.join(limits) or 'part of the catalogue'}"
+
+
+def differences(subject: SubjectResult, convention: str) -> list[str]:
+    """How it differs on its other devices from how it is on the first."""
+    found, usual = [], fingerprint_rows(subject, convention)
+    for device, behaviour in list(subject.devices.items())[1:]:
+        rows = [row for row in fingerprint_rows(behaviour, convention) if row not in usual]
+        parts = [f"{name} {own}" for name, own, _, _ in rows]
+        parts += [f"takes {takes(behaviour)}"] * (takes(behaviour) != takes(subject))
+        found += [f"on {device}: {'; '.join(parts)}"] * bool(parts)
+    return found
+
+
+def fingerprint_rows(
+    subject: SubjectResult | Behaviour, convention: str
+) -> list[tuple[str, str, str, bool]]:
     """Name, the layer's value, the wanted value, and whether they differ."""
     found, wanted = vars(subject.fingerprint), vars(CONVENTIONS[convention])
     rows = []
@@ -72,7 +107,7 @@ def translation(subject: SubjectResult) -> list[str]:
     return lines
 
 
-def takes(subject: SubjectResult) -> str:
+def takes(subject: SubjectResult | Behaviour) -> str:
     """The ranks and dtypes that it takes, and what it lacks."""
     by_ranks = defaultdict(list)
     for dtype, ranks in subject.ranks.items():
@@ -86,21 +121,48 @@ def takes(subject: SubjectResult) -> str:
     return "; ".join(parts + [f"lacks {', '.join(lacks)}"] * bool(lacks))
 
 
-def gaps(checks: list[CheckResult]) -> list[tuple[bool, str]]:
+def gaps(results: Sequence[Judged]) -> list[tuple[bool, str]]:
     """What did not run or finish, by cause: whether it was asked for, and a phrase."""
-    groups = defaultdict(list)
-    for check in checks:
-        if check.status in ("crashed", "error", "not_run"):
-            groups[is_missing(check), check.status, check.reason.strip()].append(check)
+    groups = grouped(
+        (result for result in results if result.status in ("crashed", "error", "not_run")),
+        lambda result: (is_missing(result), result.status, result.reason.strip()),
+    )
     phrases = []
     for (missing, status, reason), group in sorted(groups.items(), reverse=True):
-        claims, devices = distinct(c.claim for c in group), distinct(c.device for c in group)
-        which = ", ".join(claims) if len(claims) <= 2 else f"{len(claims)} claims"
-        phrases.append((missing, f"{words(status)}: {which} on {', '.join(devices)}: {reason}"))
+        claims = distinct(r.claim for r in group if isinstance(r, CheckResult))
+        numbers = distinct(r.id for r in group if isinstance(r, StatementResult))
+        which = claims if len(claims) <= 2 else [f"{len(claims)} claims"]
+        which += (
+            [f"statement {n}" for n in numbers]
+            if len(numbers) <= 2
+            else [f"{len(numbers)} statements"]
+        )
+        devices = ", ".join(distinct(result.device for result in group))
+        phrases.append((missing, f"{words(status)}: {', '.join(which)} on {devices}: {reason}"))
     return phrases
 
 
-def alike(statements: list[StatementResult]) -> list[StatementResult]:
-    """One row for the subjects on which a statement came out the same."""
-    rows = grouped(statements, lambda s: (s.outcome, s.predicted, s.measured, s.note)).values()
-    return [replace(same[0], subject=", ".join(s.subject for s in same)) for same in rows]
+def unused_devices(checks: list[CheckResult]) -> list[str]:
+    """The devices that are here, but on which no claim applies to a subject."""
+    return [
+        f"not checked on {device}: {group[0].reason}"
+        for device, group in grouped(checks, lambda check: check.device).items()
+        if {check.status for check in group} == {"not_applicable"} and group[0].required
+    ]
+
+
+def alike(statements: list[StatementResult]) -> list[tuple[str, StatementResult]]:
+    """One row for the subjects and devices on which a statement came out the same."""
+    rows = grouped(
+        statements, lambda s: (s.outcome, s.predicted, s.measured, s.note, s.status, s.reason)
+    )
+    return [(_who(same), same[0]) for same in rows.values()]
+
+
+def _who(statements: list[StatementResult]) -> str:
+    by_subject = grouped(statements, lambda statement: statement.subject)
+    devices = {name: ", ".join(s.device for s in own) for name, own in by_subject.items()}
+    return "; ".join(
+        ", ".join(names) + f" on {where}" * bool(where)
+        for where, names in grouped(devices, devices.__getitem__).items()
+    )

@@ -14,21 +14,16 @@ class Step(Struct, frozen=True, omit_defaults=True):
     target: str
     execution: Execution | None = None
     claim: str = ""
+    statement: str = ""
 
     def includes(self, other: "Step") -> bool:
         if self.target != other.target or self.claim not in ("", other.claim):
             return False
+        if self.statement not in ("", other.statement):
+            return False
         return not self.execution or bool(
             other.execution and self.execution.includes(other.execution)
         )
-
-
-class Planned(Struct, frozen=True, tag=True):
-    """Comes first, with every check as not run, so that whatever never reports stays visible."""
-
-    results: Results
-    checks: list[tuple[Step, CheckResult]]
-    items: list[Step]
 
 
 class Started(Struct, frozen=True, tag=True):
@@ -49,7 +44,20 @@ class Checked(Struct, frozen=True, tag=True):
 
 
 class Measured(Struct, frozen=True, tag=True):
-    results: list[StatementResult]
+    step: Step
+    result: StatementResult
+
+
+def result_of(step: Step, result: CheckResult | StatementResult) -> Checked | Measured:
+    return Checked(step, result) if isinstance(result, CheckResult) else Measured(step, result)
+
+
+class Planned(Struct, frozen=True, tag=True):
+    """Comes first, with every result as not run, so that whatever never reports stays visible."""
+
+    results: Results
+    until_run: list[Checked | Measured]
+    items: list[Step]
 
 
 class Lost(Struct, frozen=True, tag=True):
@@ -63,7 +71,7 @@ class Lost(Struct, frozen=True, tag=True):
 class Refused(Struct, frozen=True, tag=True):
     """A usage error, which ends the run."""
 
-    message: str
+    reason: str
 
 
 Event = Planned | Started | Ended | Described | Checked | Measured | Lost | Refused

@@ -6,7 +6,7 @@ from verification.reference.stages import DOWNSTREAM
 from verification.results.records import CheckResult, ClaimInfo, Finding, SmallestFailure
 from verification.results.request import LEVELS
 
-FAILED = ("violated", "inherited", "known")
+FAILED = ("violated", "unreviewed", "inherited", "known")
 
 
 def findings_of(checks: list[CheckResult], catalogue: list[ClaimInfo]) -> list[Finding]:

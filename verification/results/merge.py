@@ -1,28 +1,37 @@
 """Several runs as one."""
 
-from typing import TypeVar
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
 from verification.common.errors import UsageError
-from verification.common.grouping import grouped
+from verification.common.grouping import distinct, grouped
 from verification.reference.precision import ALL
-from verification.results.records import CheckResult, Results, StatementResult, SubjectResult
-from verification.results.verdicts import concluded, is_missing, worst
+from verification.results.records import (
+    Behaviour,
+    CheckResult,
+    Results,
+    Scope,
+    StatementResult,
+    SubjectResult,
+)
+from verification.results.verdicts import concluded, is_idle, is_missing, worst
 
 T = TypeVar("T")
 
 
 def merge(runs: list[Results]) -> Results:
     """A check that ran replaces one that did not; otherwise the worst wins."""
-    conventions = {run.convention for run in runs if run.checks}
+    conventions = {run.convention for run in runs if run.subjects}
     if len(conventions) > 1:
         raise UsageError(f"the runs want different conventions: {', '.join(sorted(conventions))}")
     same_checks = grouped(
         (check for run in runs for check in run.checks), lambda c: (c.subject, c.claim, c.execution)
     )
     same_statements = grouped(
-        (s for run in runs for s in run.statements), lambda s: (s.id, s.subject, s.experiment)
+        (s for run in runs for s in run.statements),
+        lambda s: (s.id, s.subject, s.device, s.experiment),
     )
     same_subjects = grouped((s for run in runs for s in run.subjects), lambda s: s.name)
     same_claims = grouped((claim for run in runs for claim in run.claims), lambda c: c.name)
@@ -31,13 +40,14 @@ def merge(runs: list[Results]) -> Results:
     checks = [_merged_check(same) for same in same_checks.values()]
     # What a run with a plan left undone shows in its checks; without a plan only its reason does.
     gaps = any(map(is_missing, checks))
-    reasons = (run.unfinished for run in runs if gaps or not run.checks)
+    reasons = (run.unfinished for run in runs if gaps or not run.subjects)
     merged = Results(
         unfinished=next(filter(None, reasons), None),
         environment=environment,
         other_environments=others,
         convention=conventions.pop() if conventions else "torch",
         strict=any(run.strict for run in runs),
+        scope=_merged_scope([run.scope for run in runs if run.subjects], checks),
         subjects=[merged_subject(same) for same in same_subjects.values()],
         statements=[_merged_statement(same) for same in same_statements.values()],
         checks=checks,
@@ -54,13 +64,42 @@ def _merged_check(same: list[CheckResult]) -> CheckResult:
 
 
 def _merged_statement(same: list[StatementResult]) -> StatementResult:
-    return max(same, key=lambda statement: statement.outcome != "not_measured")
+    return worst(sorted(same, key=lambda statement: statement.outcome == "not_measured"))
+
+
+def _merged_scope(scopes: list[Scope | None], checks: list[CheckResult]) -> Scope | None:
+    """A filter remains only if every run had it."""
+    if not (given := [scope for scope in scopes if scope]) or len(given) < len(scopes):
+        return None
+    filters: dict[str, Any] = {
+        name: distinct(value for scope in given for value in getattr(scope, name))
+        for name in ("claims", "cases", "levels", "devices", "dtypes")
+        if all(getattr(scope, name) for scope in given)
+    }
+    ran = {check.device for check in checks if check.status != "not_run"}
+    return Scope(
+        whole=any(scope.whole for scope in given),
+        selection=given[0].selection if all(scope.selection for scope in given) else "",
+        absent=distinct(name for scope in given for name in scope.absent if name not in ran),
+        **filters,
+    )
 
 
 def merged_subject(same: list[SubjectResult]) -> SubjectResult:
-    ranks = {dtype: ranks for subject in same for dtype, ranks in subject.ranks.items()}
-    telling = max(same, key=lambda subject: (bool(subject.driven), len(subject.findings)))
-    return replace(telling, ranks={dtype: ranks[dtype] for dtype in ALL if dtype in ranks})
+    same = sorted(same, key=lambda subject: (not subject.driven, -len(subject.findings)))
+    on_devices = grouped((pair for s in same for pair in s.devices.items()), lambda pair: pair[0])
+    if not on_devices:
+        return replace(same[0], ranks=_merged_ranks(same))
+    devices = {}
+    for name, pairs in on_devices.items():
+        behaviours = [behaviour for _, behaviour in pairs]
+        devices[name] = replace(behaviours[0], ranks=_merged_ranks(behaviours))
+    return same[0].with_devices(devices)
+
+
+def _merged_ranks(same: Sequence[SubjectResult | Behaviour]) -> dict[str, list[int]]:
+    ranks = {dtype: ranks for record in same[::-1] for dtype, ranks in record.ranks.items()}
+    return {dtype: ranks[dtype] for dtype in ALL if dtype in ranks}
 
 
 def _distinct(records: list[T]) -> list[T]:
@@ -76,6 +115,7 @@ def with_experiments(results: Results) -> Results:
     kept = [
         s
         for s in results.statements
-        if not s.experiment and not (s.id in measured and s.outcome == "not_measured")
+        if not s.experiment
+        and not (s.id in measured and s.outcome == "not_measured" and is_idle([s]))
     ]
     return replace(results, statements=sorted([*kept, *settled.values()], key=lambda s: s.id))

@@ -3,9 +3,11 @@
 from typing import Literal, get_args
 
 from msgspec import Struct, field
+from msgspec.structs import asdict, replace
 
 from verification.reference.conventions import Fingerprint
 from verification.results.execution import Execution
+from verification.results.request import Request
 
 FORMAT = 1
 # Worst first.
@@ -13,6 +15,7 @@ Status = Literal[
     "violated",
     "error",
     "crashed",
+    "unreviewed",
     "inherited",
     "known",
     "fixed",
@@ -106,16 +109,31 @@ class Finding(Struct, frozen=True):
     script: str | None
 
 
+class Behaviour(Struct, frozen=True):
+    """What was found out about a subject on one device."""
+
+    fingerprint: Fingerprint
+    driven: dict[str, str]
+    ranks: dict[str, list[int]]  # by dtype setting
+    lacks: list[str]
+
+
 class SubjectResult(Struct, frozen=True):
     name: str
     target: str
+    # These four repeat the first of `devices`.
     fingerprint: Fingerprint = field(default_factory=Fingerprint)
     driven: dict[str, str] = {}
-    ranks: dict[str, list[int]] = {}  # by dtype setting
+    ranks: dict[str, list[int]] = {}
     lacks: list[str] = []
+    devices: dict[str, Behaviour] = {}
     verdict: Verdict = "incomplete"
     counts: dict[Status, int] = {}
     findings: list[Finding] = []
+
+    def with_devices(self, devices: dict[str, Behaviour]) -> "SubjectResult":
+        ordered = {name: devices[name] for name in sorted(devices, key=lambda n: (n != "cpu", n))}
+        return replace(self, devices=ordered, **asdict(next(iter(ordered.values()))))
 
 
 class StatementResult(Struct, frozen=True, omit_defaults=True):
@@ -127,6 +145,18 @@ class StatementResult(Struct, frozen=True, omit_defaults=True):
     measured: str
     note: str
     experiment: str = ""  # the label of the experiment that settled it
+    device: str = ""
+    expected: Outcome | None = None  # of a bundled layer
+    status: Status = "not_applicable"  # passed, if the outcome is the expected one
+    reason: str = ""
+    required: bool = False
+
+    def explanation(self) -> str:
+        values = f"\npredicted {self.predicted}; measured {self.measured}" * bool(self.measured)
+        return f"{self.status}: {self.reason}{values}\n{self.note}".rstrip()
+
+
+Judged = CheckResult | StatementResult
 
 
 class TrainingRun(Struct, frozen=True, omit_defaults=True):
@@ -171,6 +201,24 @@ class Benchmark(Struct, frozen=True):
     rows: list[BenchmarkRow]
 
 
+class Scope(Struct, frozen=True):
+    """What a verdict covers. An empty filter leaves nothing out."""
+
+    whole: bool = True
+    claims: list[str] = []
+    cases: list[str] = []
+    levels: list[str] = []
+    devices: list[str] = []
+    dtypes: list[str] = []
+    selection: str = ""  # how many of the suite's tests pytest selected, if not all
+    absent: list[str] = []  # devices that are not here
+
+    @classmethod
+    def of(cls, request: Request, selection: str, absent: list[str]) -> "Scope":
+        filters = request.claims, request.cases, request.levels, request.devices, request.dtypes
+        return cls(not (selection or any(filters)), *filters, selection, absent)
+
+
 class Results(Struct, frozen=True):
     format: int = FORMAT
     verdict: Verdict = "incomplete"
@@ -179,6 +227,7 @@ class Results(Struct, frozen=True):
     other_environments: list[Environment] = []
     convention: str = "torch"
     strict: bool = False
+    scope: Scope | None = None  # release 0.1.0 recorded none
     subjects: list[SubjectResult] = []
     statements: list[StatementResult] = []
     checks: list[CheckResult] = []
@@ -188,3 +237,9 @@ class Results(Struct, frozen=True):
 
     def checks_of(self, subject: SubjectResult) -> list[CheckResult]:
         return [check for check in self.checks if check.subject == subject.name]
+
+    def statements_of(self, subject: SubjectResult) -> list[StatementResult]:
+        return [statement for statement in self.statements if statement.subject == subject.name]
+
+    def judged(self, subject: SubjectResult) -> list[Judged]:
+        return [*self.checks_of(subject), *self.statements_of(subject)]

@@ -1,7 +1,9 @@
 """What a run was asked to check. Plain data, so that it can cross to pytest's processes."""
 
 import ast
+import os
 import shlex
+import subprocess
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import quote
@@ -11,7 +13,6 @@ from verification.results.execution import Execution
 
 BUNDLED = ("torch", "tutorial", "custom")
 LEVELS = ("maths", "accuracy", "convention")
-DEVICES = ("cpu", "cuda", "cuda-nocudnn")
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Request:
         for option in ("convention", "known", "threads", "seed"):
             if getattr(self, option) != getattr(Request, option):
                 words += [f"--{option}", str(getattr(self, option))]
-        return shlex.join(words)
+        return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
 
 
 def constructor_arguments(args: list[str]) -> dict[str, Any]:

@@ -14,7 +14,13 @@ VARIABLE = "BNVERIFY_HANDOVER"  # holds the file's path
 
 class Handover(msgspec.Struct, frozen=True):
     request: Request
-    settled: frozenset[Step]  # by an earlier process
+    settled: frozenset[Step] = frozenset()  # by an earlier process
+    lost: frozenset[Step] = frozenset()
+
+    def fatal_devices(self, target: str) -> set[str]:
+        """Those on which discovering this target ended a process."""
+        steps = (s for s in self.lost if s.target == target and not (s.claim or s.statement))
+        return {s.execution.device for s in steps if s.execution and not s.execution.dtype}
 
     def save(self, path: Path) -> None:
         path.write_text(json.dumps(msgspec.to_builtins(self)))

@@ -13,18 +13,18 @@ from verification.engine.loaded import LoadedSubject
 from verification.engine.plan import checks_for
 from verification.reference.conventions import CONVENTIONS
 from verification.results.events import Step
-from verification.results.records import CheckResult
+from verification.results.records import Judged
 from verification.results.request import Request, slug
 from verification.results.verdicts import fails_gate, is_missing
 from verification.subjects import loader
 
 
 def item_id(step: Step) -> str:
-    parts = (step.claim, slug(step.target), step.execution)
+    parts = (step.statement, step.claim, slug(step.target), step.execution)
     return "-".join(str(part) for part in parts if part)
 
 
-def conclude(result: CheckResult, strict: bool) -> None:
+def conclude(result: Judged, strict: bool) -> None:
     """End the running pytest test as the result says."""
     if fails_gate(result, strict) or is_missing(result):
         pytest.fail(result.explanation(), pytrace=False)

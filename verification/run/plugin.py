@@ -1,5 +1,6 @@
 """Under plain `pytest`, write the report. The checkout's conftest.py loads this plugin."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -7,13 +8,15 @@ import pytest
 from verification.report import folder
 from verification.report.terminal import summary
 from verification.results.events import Ended, Event, Planned
+from verification.results.records import Results
+from verification.results.verdicts import without_idle_subjects
 from verification.run.recorder import Recorder
 from verification.run.relay import Relay
 
+IDENTIFIER = re.compile(r"[a-z]+(?:_[a-z]+)+")
+
 
 class Reporter(Relay):
-    """Writes the report of a session in which any of the suite ran."""
-
     def __init__(self, out: Path) -> None:
         super().__init__(self.record)
         self.out, self.recorder = out, Recorder()
@@ -26,19 +29,32 @@ class Reporter(Relay):
         if isinstance(event, Ended) and not self.recorder.pending:
             self.write(None)  # now, since the unit tests that follow take minutes
 
-    def pytest_sessionfinish(self, exitstatus: int) -> None:
-        if self.recorder.plan and not self.lines:
+    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
+        if self.lines or session.config.option.collectonly:
+            return
+        if self.recorder.plan:
             interrupted = exitstatus == pytest.ExitCode.INTERRUPTED
             self.write("the run was interrupted" if interrupted else None)
+            return
+        if not (page := self.out / folder.PAGE).exists():
+            folder.write_checks(Results(), self.out)
+        self.lines = [f"No claim or statement ran, so nothing is new in the report: {page}"]
 
     def write(self, unfinished: str | None) -> None:
-        results = self.recorder.results(unfinished)
+        results = without_idle_subjects(self.recorder.results(unfinished))
         self.lines = summary(results, folder.write_checks(results, self.out), brief=True)
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         if self.lines:
             terminalreporter.section("bnverify")
             terminalreporter.write_line("\n".join(self.lines))
+
+
+def pytest_itemcollected(item: pytest.Item) -> None:
+    """Let -k find a claim by the names in its statement, such as track_running_stats."""
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    if claim := getattr(parameters.get("check"), "claim", None):
+        item.extra_keyword_matches.update(IDENTIFIER.findall(claim.body.__doc__))
 
 
 def pytest_configure(config: pytest.Config) -> None:

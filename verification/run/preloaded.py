@@ -7,8 +7,7 @@ import signal
 from importlib import import_module
 
 signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C during the imports needs no traceback
-import_module("verification.run.parametrize")
-import_module("verification.run.relay")
+import_module("verification.run.session")
 
 gc.freeze()  # or each collection walks all of torch
 gc.set_threshold(50_000)

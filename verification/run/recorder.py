@@ -5,7 +5,13 @@ from msgspec.structs import replace
 from verification.results import events
 from verification.results.events import Event, Lost, Planned, Step
 from verification.results.merge import merged_subject
-from verification.results.records import CheckResult, Results, StatementResult, SubjectResult
+from verification.results.records import (
+    CheckResult,
+    Judged,
+    Results,
+    StatementResult,
+    SubjectResult,
+)
 from verification.results.verdicts import concluded
 
 
@@ -13,23 +19,22 @@ class Recorder:
     def __init__(self) -> None:
         self.plan: Planned | None = None
         self.subjects: dict[str, SubjectResult] = {}  # by target
-        self.checks: dict[Step, CheckResult] = {}
-        self.statements: list[StatementResult] = []
+        self.outcomes: dict[Step, Judged] = {}
         self.pending: set[Step] = set()
         self.settled: set[Step] = set()  # these need not run again
+        self.lost: set[Step] = set()
         self.usage_error = ""
 
     def add(self, event: Event) -> None:
         match event:
             case Planned() if not self.plan:
-                self.plan, self.checks, self.pending = event, dict(event.checks), set(event.items)
+                self.plan, self.pending = event, set(event.items)
+                self.outcomes = {planned.step: planned.result for planned in event.until_run}
                 self.subjects = {subject.target: subject for subject in event.results.subjects}
             case events.Described(subject):
                 self._describe(subject)
-            case events.Checked(step, result):
-                self.checks[step] = result
-            case events.Measured(results):
-                self.statements += results
+            case events.Checked(step, result) | events.Measured(step, result):
+                self.outcomes[step] = result
             case events.Refused(message):
                 self.usage_error = self.usage_error or message
             case events.Ended(step):
@@ -47,10 +52,11 @@ class Recorder:
         self.settled.add(step)
 
     def _lose(self, lost: Lost) -> None:
+        self.lost.add(lost.step)
         for step in list(filter(lost.step.includes, self.pending)):
             self._settle(step)
-            if (check := self.checks.get(step)) and check.status == "not_run" and check.required:
-                self.checks[step] = replace(check, status=lost.status, reason=lost.reason)
+            if (result := self.outcomes.get(step)) and result.status == "not_run":
+                self.outcomes[step] = replace(result, status=lost.status, reason=lost.reason)
 
     def progress(self) -> tuple[int, int]:
         return len(self.settled), len(self.settled) + len(self.pending)
@@ -59,15 +65,16 @@ class Recorder:
         found = self.plan.results if self.plan else Results()
         if self.usage_error:
             return replace(found, unfinished=self.usage_error, subjects=[])
-        order = [subject.name for subject in self.subjects.values()]
+        outcomes = [
+            replace(result, subject=self.subjects[step.target].name)
+            for step, result in self.outcomes.items()
+        ]
         found = replace(
             found,
             unfinished=unfinished,
             subjects=list(self.subjects.values()),
-            checks=[
-                replace(check, subject=self.subjects[step.target].name)
-                for step, check in self.checks.items()
-            ],
-            statements=sorted(self.statements, key=lambda s: (s.id, order.index(s.subject))),
+            checks=[result for result in outcomes if isinstance(result, CheckResult)],
+            # The scope names the devices that are not here.
+            statements=[r for r in outcomes if isinstance(r, StatementResult) and r.required],
         )
         return concluded(found)

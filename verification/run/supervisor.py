@@ -3,16 +3,15 @@
 import os
 import signal
 import tempfile
-from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 
 from verification.common.isolation import PACKAGE, run_pytest
 from verification.common.progress import progress_bar
-from verification.results.events import Ended, Lost, Started, Step
+from verification.results.events import Ended, Event, Lost, Started, Step
 from verification.results.request import Request
+from verification.run import processes
 from verification.run.handover import VARIABLE, Handover
-from verification.run.processes import PROCESSES
 from verification.run.recorder import Recorder
 
 
@@ -24,7 +23,10 @@ class Supervisor:
 
     def run(self) -> str | None:
         """Fill the recorder. Returns why the run did not finish, if it did not."""
-        with tempfile.TemporaryDirectory() as name, progress_bar("checking", "checks") as self.bar:
+        with (
+            tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as name,
+            progress_bar("checking", "checks") as self.bar,
+        ):
             folder = Path(name)
             # After a crash among workers the rest runs serially, where the culprit is plain.
             again = self.attempt(folder, self.jobs) or self.jobs > 1
@@ -32,7 +34,7 @@ class Supervisor:
                 again = self.attempt(folder, 1)
             if self.recorder.plan:
                 return None
-            return f"pytest did not start:\n{(folder / 'log').read_text(errors='replace')[-2000:]}"
+            return "pytest did not start:\n" + _tail(folder / "log") + _tail(folder / "errors")
 
     def limit_for(self, step: Step | None) -> float:
         """A subject that has hung once gets less patience, or its run could take hours."""
@@ -41,13 +43,12 @@ class Supervisor:
 
     def attempt(self, folder: Path, jobs: int) -> bool:
         """One pytest process. Returns whether it lost an item, so that another must follow."""
-        Handover(self.request, frozenset(self.recorder.settled)).save(folder / "handover")
-        events, sender = PROCESSES.Pipe(duplex=False)
-        child = PROCESSES.Process(target=_child, args=(sender, folder, jobs))
-        child.start()
+        Handover(
+            self.request, frozenset(self.recorder.settled), frozenset(self.recorder.lost)
+        ).save(folder / "handover")
+        events, sender = processes.CONTEXT.Pipe(duplex=False)
+        child = processes.start(_child, sender, folder, jobs)
         sender.close()
-        group = child.pid
-        assert group is not None
         running, hung = None, False
         try:
             while not self.recorder.usage_error:
@@ -66,26 +67,25 @@ class Supervisor:
                         running = None
                         done, self.bar.total = self.recorder.progress()
                         self.bar.update(done - self.bar.n)
-        except EOFError:
+        except (EOFError, BrokenPipeError):
             child.join(5)
         finally:
             status = child.exitcode
-            with suppress(ProcessLookupError):
-                os.killpg(group, signal.SIGKILL)
-            child.kill()
-            child.join()
+            processes.end_tree(child)
         if not running or jobs > 1:
             return False
-        self.lose(running, hung, status)
+        self.lose(running, hung, status, _tail(folder / "errors", 400))
         return True
 
-    def lose(self, step: Step, hung: bool, status: int | None) -> None:
+    def lose(self, step: Step, hung: bool, status: int | None, last_words: str) -> None:
         if hung:
             reason = f"it hung: no result within {self.limit_for(step):g} s (--time-limit)"
         elif status is not None and status < 0:
             reason = f"the process died of {signal.Signals(-status).name}"
         else:
             reason = "it ended the process"
+        if last_words and not hung:
+            reason += f", after writing: {' '.join(last_words.split())}"
         self.recorder.add(Lost(step, reason))
         if hung:
             self.has_hung.add(step.target)
@@ -94,16 +94,25 @@ class Supervisor:
             self.recorder.add(Lost(Step(step.target, claim=step.claim), reason, "not_run"))
 
 
+def _tail(path: Path, length: int = 2000) -> str:
+    return path.read_text(errors="replace")[-length:].strip() if path.exists() else ""
+
+
 def _child(sender: Connection, folder: Path, jobs: int) -> None:
     from verification.run.relay import Relay
 
-    os.setsid()  # so that it can be killed together with its workers
-    with open(folder / "log", "w") as log:  # layers print, and that is not the report
-        os.dup2(log.fileno(), 1)
-        os.dup2(log.fileno(), 2)
+    def send(event: Event) -> None:
+        if isinstance(event, Started):
+            os.ftruncate(2, 0)  # so that a crash is told with its own last words
+        sender.send(event)
+
+    processes.detach()
+    for descriptor, name in ((1, "log"), (2, "errors")):  # layers print, and that is not the report
+        with open(folder / name, "a") as file:
+            os.dup2(file.fileno(), descriptor)
     os.environ[VARIABLE] = str(folder / "handover")
-    arguments = [str(PACKAGE / "run" / "suite.py"), "-qq", "--tb=short"]
+    arguments = [str(PACKAGE / "run" / "suite.py"), "-qq", "--tb=short", "-p", "no:faulthandler"]
     if jobs > 1:
         arguments += ["-p", "xdist.plugin", f"--numprocesses={jobs}", "--max-worker-restart=0"]
-    run_pytest(arguments, [Relay(sender.send)])
+    run_pytest(arguments, [Relay(send)])
     sender.send(None)

@@ -13,9 +13,7 @@ from verification.subjects.drive.torch_layer import TorchLayer
 FLOAT32 = PRECISIONS["float32"]
 
 
-def check_usable(discovery: Discovery | None, name: str, device: str) -> Discovery:
-    if discovery is None or device not in discovery.subject.devices:
-        raise UsageError(f"{name} does not run on {device}")
+def check_usable(discovery: Discovery, name: str) -> Discovery:
     if discovery.no_batch_norm:
         raise UsageError(f"{name} is not a BatchNorm: {discovery.no_batch_norm}")
     if features.TORCH in discovery.lacks:

@@ -21,8 +21,30 @@ def custom_layer(num_features: int, rank: int, **options: Any) -> Any:
     return getattr(layers, f"BatchNorm{max(rank - 2, 1)}d")(num_features, **options)
 
 
-TORCH = Subject(torch_layer, "torch", ranks=RANKS, known=TORCH_KNOWN)
-TUTORIAL = Subject(layers.TutorialBatchNorm, "tutorial", known=DEVIATIONS / "tutorial.toml")
+TORCH = Subject(
+    torch_layer,
+    "torch",
+    ranks=RANKS,
+    known=TORCH_KNOWN,
+    outcomes={},
+    reviewed={"cpu": ">=2.11,<2.15"},
+)
+TUTORIAL = Subject(
+    layers.TutorialBatchNorm,
+    "tutorial",
+    known=DEVIATIONS / "tutorial.toml",
+    outcomes={
+        **dict.fromkeys((6, 7, 11), "confirmed"),
+        **dict.fromkeys((10, 23), "refuted"),
+        **dict.fromkeys((12, 13, 14), "not_measured"),  # it has no track_running_stats
+    },
+    reviewed={"cpu": ">=2.11"},
+)
 CUSTOM = Subject(
-    custom_layer, "custom", ranks=RANKS, dtypes=ALL, options={option: option for option in OPTIONS}
+    custom_layer,
+    "custom",
+    ranks=RANKS,
+    dtypes=ALL,
+    options={option: option for option in OPTIONS},
+    outcomes={},
 )

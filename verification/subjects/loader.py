@@ -54,7 +54,7 @@ def as_subject(target: Any) -> Subject:
 
 def _import(where: str) -> ModuleType:
     os.environ.setdefault("KERAS_BACKEND", "torch")
-    is_file = where.lower().endswith(".py") or os.sep in where
+    is_file = where.lower().endswith(".py") or "/" in where or os.sep in where
     if is_file and not Path(where).is_file():
         raise UsageError(f"there is no file {where}")
     if os.getcwd() not in sys.path:

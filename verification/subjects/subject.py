@@ -55,12 +55,16 @@ class Subject:
     options: Mapping[str, str] | None = None
     ranks: Collection[int] = ()
     dtypes: Collection[str] = ()
-    devices: Collection[str] = ("cpu", "cuda")
+    devices: Collection[str] = ()
     channel_axis: int | None = None
     mode_switch: Switch | None = None
     state: Mapping[str, str] | None = None
     lacks: Collection[str] = ()
     known: str | Path | None = None
+    # For the bundled layers. The statements whose outcome differs from that of torch's layer:
+    outcomes: Mapping[int, str] | None = None
+    # By device, the torch versions for which `known` lists all of its failures:
+    reviewed: Mapping[str, str] | None = None
 
     def __post_init__(self) -> None:
         if not callable(self.layer):
@@ -70,7 +74,7 @@ class Subject:
         _check_choices("Subject options", self.options or (), OPTIONS)
         _check_choices("Subject ranks", self.ranks, RANKS)
         _check_choices("Subject dtypes", self.dtypes, ALL)
-        _check_choices("Subject devices", self.devices, ("cpu", "cuda"))
+        _check_choices("Subject devices", self.devices, self.devices)  # any type, here or not
         _check_choices("Subject channel_axis", [self.channel_axis], (None, 1, -1))
         _check_choices("Subject state", self.state or (), ROLES)
         _check_choices("Subject lacks", self.lacks, MAY_LACK)

@@ -21,6 +21,7 @@ from verification.engine.environment import describe_environment
 from verification.results.records import Benchmark, BenchmarkRow
 from verification.studies.in_model import InModel
 from verification.subjects.discover.discovery import Discovery
+from verification.subjects.drive.device import Device
 
 Shape = tuple[int, ...]
 SHAPES: dict[Shape, str] = {
@@ -36,9 +37,7 @@ COPY = "copy"  # the floor: no layer can do less than read the input and write a
 @lru_cache(1)
 def tensors(shape: Shape, layout: str, device: str) -> tuple[Tensor, Tensor]:
     memory_format = torch.channels_last if layout == "channels_last" else torch.contiguous_format
-    x, dy = (
-        torch.randn(shape, device=device).contiguous(memory_format=memory_format) for _ in "xy"
-    )
+    x, dy = (torch.randn(shape).contiguous(memory_format=memory_format).to(device) for _ in "xy")
     return x.requires_grad_(), dy
 
 
@@ -49,16 +48,16 @@ class Timing:
     operation: str
     subject: str
     discovery: Discovery | None
-    device: str
+    device: Device
     seconds: float = 0.0  # until it is timed
 
     def layer(self) -> InModel:
         assert self.discovery is not None
-        layer = InModel(self.discovery, self.shape[1], len(self.shape), self.device)
+        layer = InModel(self.discovery, self.shape[1], len(self.shape), self.device.type)
         return layer.train(self.operation != "eval")
 
     def prepare(self) -> Callable[[], None]:
-        x, dy = tensors(self.shape, self.layout, self.device)
+        x, dy = tensors(self.shape, self.layout, self.device.type)
         layer = self.layer() if self.discovery else torch.clone
         backward = self.operation == "forward+backward" and isinstance(layer, InModel)
         leaves = (
@@ -72,14 +71,13 @@ class Timing:
                 y = layer(x)
             if backward:
                 torch.autograd.grad(y, leaves, dy)
-            if self.device == "cuda":
-                torch.cuda.synchronize()
+            self.device.wait()
 
         return call
 
     def kept_for_backward(self) -> float:
         """The memory that autograd saves in one forward call, in units of the input's size."""
-        x, storages = tensors(self.shape, self.layout, self.device)[0], {}
+        x, storages = tensors(self.shape, self.layout, self.device.type)[0], {}
 
         def keep(tensor: Tensor) -> Tensor:
             storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
@@ -107,7 +105,7 @@ class Session:
         self.bar.update()
 
 
-def run(layers: dict[str, Discovery], device: str, rounds: int) -> Benchmark:
+def run(layers: dict[str, Discovery], device: Device, rounds: int) -> Benchmark:
     timings = [
         Timing(shape, layout, operation, name, discovery, device)
         for shape, layout, operation in product(SHAPES, ("contiguous", "channels_last"), OPERATIONS)
@@ -150,5 +148,5 @@ def run(layers: dict[str, Discovery], device: str, rounds: int) -> Benchmark:
             )
         )
     threads = torch.get_num_threads()
-    label = f"float32 on {device}, {threads} thread" + "s" * (threads > 1)
+    label = f"float32 on {device.name}, {threads} thread" + "s" * (threads > 1)
     return Benchmark(label, describe_environment(threads, 0), rounds, rows)

@@ -22,6 +22,7 @@ from verification.results.records import (
 from verification.studies.experiment.lenet import batches, lenet, train
 from verification.studies.in_model import InModel
 from verification.subjects.discover.discovery import Discovery
+from verification.subjects.drive.device import Device
 
 CLOSE = 0.1  # of a std for the mean, and of its size for the variance
 
@@ -29,12 +30,12 @@ CLOSE = 0.1  # of a std for the mean, and of its size for the variance
 def run(
     layers: dict[str, Discovery],
     arrays: list[np.ndarray],
-    device: str,
+    device: Device,
     epochs: int,
     batch_size: int,
     seeds: int,
 ) -> Experiment:
-    data = [torch.from_numpy(array).to(device) for array in arrays]
+    data = [torch.from_numpy(array).to(device.type) for array in arrays]
     runs = []
     total = (len(layers) + 1) * seeds * epochs * len(data[0])
     with progress_bar("training", "images", total) as bar:
@@ -42,7 +43,7 @@ def run(
             for seed in range(seeds):
                 bar.set_description(f"{name}, seed {seed}", refresh=False)
                 try:
-                    model = lenet(discovery, seed, device)
+                    model = lenet(discovery, seed, device.type)
                     history = list(islice(train(model, data, batch_size, seed, bar.update), epochs))
                     first = _first_norm(model, data[0], batch_size)
                 except Exception as error:
@@ -50,7 +51,7 @@ def run(
                 curves = {key: [epoch[key] for epoch in history] for key in history[0]}
                 fields: dict[str, Any] = {key: _finite(v) for key, v in (curves | first).items()}
                 runs.append(TrainingRun(name, seed, **fields))
-    label = f"LeNet on {device}, batch size {batch_size}"
+    label = f"LeNet on {device.name}, batch size {batch_size}"
     environment = describe_environment(torch.get_num_threads(), 0)
     statements = [statement for name in layers for statement in _statements(name, runs, label)]
     return Experiment(label, environment, epochs, seeds, runs, statements)

@@ -15,7 +15,9 @@ from verification.subjects.discover.find_state import find_state
 from verification.subjects.discover.fingerprint import Fingerprinter, formula_of
 from verification.subjects.discover.probe import Probe, differ, output
 from verification.subjects.drive.adapter import is_adapter
+from verification.subjects.drive.device import Device
 from verification.subjects.drive.layer import LayerError
+from verification.subjects.drive.refusal import refuses
 from verification.subjects.subject import RANKS, Subject
 
 
@@ -29,11 +31,17 @@ class Discovery:
     ignored: frozenset[str] = frozenset()  # options that it takes and does not honour
     learns: bool = False  # training changes what eval gives
     no_batch_norm: str = ""  # why it is none at all
+    on_cpu: "Discovery | None" = None  # the same subject there, if this is an accelerator
     _ranks: dict[str, tuple[list[int], str]] = field(default_factory=dict)
 
     @property
     def subject(self) -> Subject:
         return self.probe.driver.subject
+
+    def owed_on(self, device: str) -> "Discovery":
+        """For a device on which it cannot be driven at all, and is held to what it does here."""
+        owed = {name: self.ranks(precision) for name, precision in PRECISIONS.items()}
+        return replace(self, probe=replace(self.probe, device=device), _ranks=owed)
 
     def start(self, role: str) -> float:
         """The value that a role has in a new layer."""
@@ -53,18 +61,22 @@ class Discovery:
         subject = self.subject
         if precision not in precisions_of(subject):
             return [], "not among its dtypes"
+        if not Device(self.probe.device).takes(precision):
+            return [], "the device lacks it"
+        ranks = sorted(set(subject.ranks or RANKS) - self.probe.driver.broadcast_ranks)
+        # What it takes on the CPU it may refuse on another device, but not merely fail on.
+        owed = self.on_cpu.ranks(precision)[0] if self.on_cpu else []
         refusals = {}
-        for rank in (
-            ranks := sorted(set(subject.ranks or RANKS) - self.probe.driver.broadcast_ranks)
-        ):
+        for rank in ranks:
             probe = replace(self.probe, rank=rank, precision=precision)
             try:
-                probe.build().run(probe.x, True)
+                probe.train_once()
             except LayerError as error:
-                refusals[rank] = str(error)
+                if rank not in owed or refuses(probe.train_once):
+                    refusals[rank] = error
         taken = [rank for rank in ranks if rank not in refusals]
         if not taken and not subject.dtypes:
-            return [], refusals[self.probe.rank]
+            return [], str(refusals[self.probe.rank])
         return ranks if subject.ranks else taken or [self.probe.rank], ""
 
     def guesses(self) -> dict[str, str]:
@@ -93,8 +105,10 @@ def discover(subject: Subject, wanted: Convention, device: str) -> Discovery:
     """Raises UsageError for a subject that cannot be driven."""
     torch.default_generator.manual_seed(0)
     formula = oracle.Formula(wanted.eps, wanted.momentum, running_variance=wanted.running_variance)
-    probe, switches = find_mode(find_call(subject, precisions_of(subject), device))
+    precisions = list(filter(Device(device).takes, precisions_of(subject)))
+    probe, switches = find_mode(find_call(subject, precisions, device))
     try:
+        probe = probe.driven(movable=probe.build().movable)
         probe = find_state(probe)
         if reason := _why_no_batch_norm(probe):
             return Discovery(probe, wanted, Fingerprint(), formula, no_batch_norm=reason)

@@ -4,10 +4,12 @@ import torch
 
 from verification.reference.conventions import STATISTICS as STATISTICS_ROLES
 from verification.reference.conventions import Fingerprint
+from verification.reference.precision import PRECISIONS
 from verification.subjects.discover.probe import Probe
 from verification.subjects.drive import paths
 from verification.subjects.drive.adapter import AdaptedLayer
 from verification.subjects.drive.constructor import Constructor
+from verification.subjects.drive.device import Device
 from verification.subjects.drive.layer import LayerError
 from verification.subjects.drive.torch_layer import TorchLayer
 from verification.subjects.function import is_holder
@@ -28,6 +30,7 @@ MODULE = "nn.Module"
 CHECKPOINTS = "checkpoints"
 TRAIN_METHOD = "train method"
 DROP_IN = "torch's interface"
+FLOAT64 = "float64"  # on this device
 COUNTER = "batch counter"
 CUMULATIVE = "momentum=None"
 
@@ -71,6 +74,8 @@ def lacking(probe: Probe, fingerprint: Fingerprint, learns: bool) -> dict[str, s
             lacks[RUNNING_STATS if name == "track_running_stats" else AFFINE] = reason
     if learns and not all(role in driver.roles for role in STATISTICS_ROLES):
         lacks[READABLE_STATS] = "its running statistics show only through eval"
+    if not Device(probe.device).takes(PRECISIONS["float64"]):
+        lacks[FLOAT64] = "the device has no float64"
     if isinstance(layer, AdaptedLayer):
         lacks |= _adapter_lacks(layer)
     elif isinstance(layer, TorchLayer):

@@ -36,7 +36,13 @@ STUB = """Describe it in a Subject, and give that as the target:
     )"""
 
 
-class Score(NamedTuple):
+class CannotDrive(UsageError):
+    def __init__(self, cause: str, advice: str) -> None:
+        super().__init__(f"{cause}\n{advice}")
+        self.cause = cause
+
+
+class Response(NamedTuple):
     """How a layer answers input of one rank whose channels have very different means."""
 
     normalises: bool  # each channel comes out as one straight line of its input
@@ -49,42 +55,44 @@ def find_call(subject: Subject, precisions: list[Precision], device: str) -> Pro
     errors: list[LayerError] = []
     unusable: list[Probe] = []  # these run, but return no tensor of the input's shape
     for precision in precisions:
-        candidates: list[tuple[Driver, dict[int, Score]]] = []
+        candidates: list[tuple[Driver, dict[int, Response]]] = []
         for batch in (6, GHOST_FRIENDLY_BATCH):
             for driver in _drivers(subject, batch):
-                scores = {}
+                responses = {}
                 for rank in (rank for rank in PREFERRED_RANKS if rank in (subject.ranks or RANKS)):
                     probe = Probe(driver, rank, precision, device)
                     try:
-                        scores[rank] = _score(probe)
+                        responses[rank] = _response(probe)
                     except BadResult:
                         unusable.append(probe)
                     except LayerError as error:
                         errors.append(error)
-                candidates += [(driver, scores)] if scores else []
-            if any(score.evens_out for _, scores in candidates for score in scores.values()):
+                candidates += [(driver, responses)] if responses else []
+            if any(
+                response.evens_out for _, responses in candidates for response in responses.values()
+            ):
                 break
         if candidates:
-            driver, scores = max(candidates, key=lambda candidate: _merit(candidate[1].values()))
-            driver = replace(driver, broadcast_ranks=_broadcast_ranks(driver, scores))
-            best = max(scores, key=scores.__getitem__)
+            driver, responses = max(candidates, key=lambda candidate: _merit(candidate[1].values()))
+            driver = replace(driver, broadcast_ranks=_broadcast_ranks(driver, responses))
+            best = max(responses, key=responses.__getitem__)
             return _with_forwarded_options(Probe(driver, best, precision, device))
     if unusable:
         return unusable[0]
-    raise UsageError(_cannot_drive(subject, errors))
+    raise _cannot_drive(subject, errors)
 
 
-def _merit(scores: Collection[Score]) -> tuple[int, ...]:
-    normalises, evens_out, has_state = map(sum, zip(*scores, strict=True))
-    return (normalises, has_state > 0) if normalises else (0, evens_out, has_state, len(scores))
+def _merit(responses: Collection[Response]) -> tuple[int, ...]:
+    normalises, evens_out, has_state = map(sum, zip(*responses, strict=True))
+    return (normalises, has_state > 0) if normalises else (0, evens_out, has_state, len(responses))
 
 
-def _broadcast_ranks(driver: Driver, scores: dict[int, Score]) -> frozenset[int]:
+def _broadcast_ranks(driver: Driver, responses: dict[int, Response]) -> frozenset[int]:
     """Ranks that it was not written for, yet does not refuse. One claim reports those."""
     told_its_rank = any(size not in ("C", "(C,)") for _, size in driver.plan)
-    if told_its_rank or driver.subject.ranks or not any(s.normalises for s in scores.values()):
+    if told_its_rank or driver.subject.ranks or not any(s.normalises for s in responses.values()):
         return frozenset()
-    return frozenset(rank for rank, score in scores.items() if not score.normalises)
+    return frozenset(rank for rank, response in responses.items() if not response.normalises)
 
 
 def _drivers(subject: Subject, batch: int) -> Iterator[Driver]:
@@ -98,10 +106,10 @@ def _drivers(subject: Subject, batch: int) -> Iterator[Driver]:
         yield Driver(subject, plan, options, defaults, axis, probe_batch=batch)
 
 
-def _score(probe: Probe) -> Score:
+def _response(probe: Probe) -> Response:
     """The best over the switches, since a layer may not start in training."""
     x = probe.x + np.arange(PROBE_CHANNELS).reshape(-1, *[1] * (probe.rank - 2)) * 8
-    errors, scores = [], []
+    errors, responses = [], []
     for switch in candidate_switches(probe):
         try:
             layer = probe.driven(switch=switch).build()
@@ -111,14 +119,14 @@ def _score(probe: Probe) -> Score:
             continue
         evens_out = bool(np.ptp(rows.mean(axis=1)) <= rows.std(axis=1).mean())
         correlations = np.diag(np.corrcoef(rows, by_channel(x)), PROBE_CHANNELS)
-        scores.append(
-            Score(evens_out and min(abs(correlations)) > 0.995, evens_out, bool(vectors(layer)))
+        responses.append(
+            Response(evens_out and min(abs(correlations)) > 0.995, evens_out, bool(vectors(layer)))
         )
         if evens_out:
             break
-    if not scores:
+    if not responses:
         raise errors[0]
-    return max(scores)
+    return max(responses)
 
 
 def _with_forwarded_options(probe: Probe) -> Probe:
@@ -146,7 +154,7 @@ def _with_forwarded_options(probe: Probe) -> Probe:
     )
 
 
-def _cannot_drive(subject: Subject, errors: list[LayerError]) -> str:
+def _cannot_drive(subject: Subject, errors: list[LayerError]) -> CannotDrive:
     required = Constructor(subject).required()
     calls = [error for error in errors if error.doing == "forward"]
     if errors:
@@ -155,4 +163,4 @@ def _cannot_drive(subject: Subject, errors: list[LayerError]) -> str:
         cause = f"cannot tell what to pass for {', '.join(required)} (--arg NAME=VALUE sets one)"
     arguments = ", ".join(f"{name}=..." for name in required) or "channels"
     name = getattr(subject.layer, "__name__", "MyLayer")
-    return f"{cause}\n{STUB.format(name=name, arguments=arguments)}"
+    return CannotDrive(cause, STUB.format(name=name, arguments=arguments))

@@ -27,6 +27,9 @@ class Probe:
     def x(self) -> Array:
         return self.driver.probe_input(self.rank)
 
+    def train_once(self) -> None:
+        self.build().run(self.x, True)
+
     def levelled(self) -> Layer:
         """A layer with all its vectors at one: a zero scale would hide everything else."""
         layer = self.build()

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import torch
 
 from verification.common.errors import describe
 from verification.reference.conventions import momentum_argument
@@ -37,6 +38,7 @@ class Driver:
     warm_up: str = ""  # the call that creates its state, if it is lazy: "eval" or "training"
     momentum_weights: str = "new_batch"
     probe_batch: int = 6
+    movable: bool = True  # it has a .to()
     broadcast_ranks: frozenset[int] = frozenset()  # it runs on these, but is not meant for them
 
     def probe_input(self, rank: int, channels: int = PROBE_CHANNELS) -> Array:
@@ -62,8 +64,11 @@ class Driver:
             positional.append(precision.name)
         disturbed: set[str] = set()
         try:
-            with global_state.kept(disturbed):
+            with global_state.kept(disturbed, device):
                 built = self.subject.layer(*positional, **keywords)
+                if in_place := device != "cpu" and not hasattr(built, "to"):
+                    with torch.device(device):  # the one way to get it there
+                        built = self.subject.layer(*positional, **keywords)
         except Exception as error:
             raise LayerError("the constructor", f"raised {describe(error)}") from error
 
@@ -74,13 +79,13 @@ class Driver:
         layer = TorchLayer(built, precision, device, self.channel_axis, self.switch, roles)
         layer.disturbed = disturbed
         arguments = [*map(repr, positional), *(f"{k}={v!r}" for k, v in keywords.items())]
-        layer.note(f"layer = build({', '.join(arguments)})")
-        if "dtype" not in options or device != "cpu":
-            layer.cast()
+        where = f"with torch.device({device!r}): " * in_place
+        layer.note(f"{where}layer = build({', '.join(arguments)})")
+        layer.move(cast="dtype" not in options)
         if self.warm_up:
             layer.run(self.probe_input(rank, channels), self.warm_up == "training")
             layer.set_mode(True)
-            layer.cast()
+            layer.move(cast="dtype" not in options)
         return layer
 
     def describe_call(self) -> str:

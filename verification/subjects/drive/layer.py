@@ -47,6 +47,9 @@ class Run:
 
 
 class Layer(ABC):
+    device = "cpu"
+    movable = False  # it has a .to()
+
     def __init__(self, precision: Precision, channel_axis: int, roles: Mapping[str, str]) -> None:
         self.precision, self.channel_axis, self.roles = precision, channel_axis, dict(roles)
         self.disturbed: set[str] = set()  # global settings that it changed
@@ -97,7 +100,7 @@ class Layer(ABC):
     def calling(self, doing: str, stage: str = "") -> Iterator[None]:
         """Run the layer's own code: blame it for exceptions, and undo its global changes."""
         try:
-            with global_state.kept(self.disturbed):
+            with global_state.kept(self.disturbed, self.device):
                 yield
         except LayerError:
             raise

@@ -17,7 +17,7 @@ def strided(
     memory = np.full(offset + 1 + np.dot(np.subtract(values.shape, 1), strides), np.nan)
     view = np.lib.stride_tricks.as_strided(memory[offset:], values.shape, np.multiply(strides, 8))
     view[...] = values
-    return torch.from_numpy(memory).to(device, dtype).as_strided(values.shape, strides, offset)
+    return torch.from_numpy(memory).to(dtype).to(device).as_strided(values.shape, strides, offset)
 
 
 @dataclass(frozen=True)
@@ -32,13 +32,13 @@ class Placed:
     def tensor(self) -> torch.Tensor:
         if self.layout == "contiguous":
             copy = np.array(self.values, np.float64, order="C")
-            return torch.from_numpy(copy).to(self.device, self.dtype)
+            return torch.from_numpy(copy).to(self.dtype).to(self.device)
         strides, offset = strides_for(self.values.shape, self.layout)
         return strided(self.values, strides, offset, self.dtype, self.device)
 
 
 def to_array(tensor: torch.Tensor | np.ndarray) -> Array:
-    """A float64 copy. From a GPU it also waits for the kernel, so an error surfaces here."""
+    """A float64 copy. It waits for an accelerator's kernel, so an error surfaces here."""
     if isinstance(tensor, np.ndarray):
         return tensor.astype(np.float64)
-    return tensor.detach().to("cpu", torch.float64, copy=True).numpy()
+    return tensor.detach().cpu().to(torch.float64, copy=True).numpy()

@@ -37,6 +37,7 @@ class TorchLayer(Layer):
     ) -> None:
         super().__init__(precision, channel_axis, roles)
         self.module, self.device, self.switch = module, device, switch
+        self.movable = hasattr(module, "to")
         self.data_dtype: torch.dtype = getattr(torch, precision.data.name)
         self.state_dtype: torch.dtype = getattr(torch, precision.state.name)
         self.training: bool | None = None  # the mode last set
@@ -62,12 +63,17 @@ class TorchLayer(Layer):
             layout = "expanded_inner"  # the same axis, once the channels stand behind it
         return Placed(self.to_own_axis(values), dtype or self.data_dtype, self.device, layout)
 
-    def cast(self) -> None:
-        """Move the layer to its device and dtype, as its user would."""
-        if self.device != "cpu" or self.state_dtype != torch.float32:
-            self.note(f"layer.to({self.device!r}, {self.state_dtype})")
+    def move(self, cast: bool) -> None:
+        """Take the layer to its device, and dtype, as its user would."""
+        target: list[Any] = [self.device]
+        if cast and self.state_dtype != torch.float32:
+            target.append(self.state_dtype)
+        if self.movable or len(target) > 1:
+            self.note(f"layer.to({', '.join(map(repr, target))})")
             with self.calling("to()"):
-                self.module.to(self.device, self.state_dtype)
+                if not self.movable:
+                    raise TypeError("it has no .to() to cast it with")
+                self.module.to(*target)
 
     def tensors(self) -> dict[str, Array]:
         found = {}

@@ -1,5 +1,7 @@
 """Flax nnx layers."""
 
+from collections.abc import Callable
+from functools import wraps
 from typing import Any, ClassVar
 
 import jax
@@ -13,9 +15,21 @@ from verification.subjects.drive.adapter import Adapter
 jax.config.update("jax_disable_most_optimizations", True)
 
 
+def on_cpu(method: Callable[..., Any]) -> Any:
+    """JAX would choose a GPU, and adapters are checked as running on the CPU."""
+
+    @wraps(method)
+    def placed(*args: Any, **kwargs: Any) -> Any:
+        with jax.default_device("cpu"):
+            return method(*args, **kwargs)
+
+    return placed
+
+
 class FlaxAdapter(Adapter):
     layer_class: ClassVar[Any]
 
+    @on_cpu
     def __init__(
         self,
         channels: int,
@@ -33,12 +47,14 @@ class FlaxAdapter(Adapter):
         given = {name: value for name, value in options.items() if value is not None}
         self.layer = self.layer_class(channels, rngs=nnx.Rngs(0), **{**given, **args})
 
+    @on_cpu
     def forward(self, x: np.ndarray, training: bool) -> np.ndarray:
         return np.asarray(_forward(self.layer, x.astype(np.float32), training))
 
     def get_state(self) -> dict[str, np.ndarray]:
         return _by_name(nnx.state(self.layer))
 
+    @on_cpu
     def set_state(self, state: dict[str, np.ndarray]) -> None:
         for path, node in nnx.iter_graph(self.layer):
             if isinstance(node, nnx.Variable) and _name(path) in state:
@@ -46,6 +62,7 @@ class FlaxAdapter(Adapter):
                     jax.device_put(state[_name(path)].reshape(node.shape).astype(node.dtype))
                 )
 
+    @on_cpu
     def gradients(self, x: np.ndarray, dy: np.ndarray, training: bool) -> dict[str, np.ndarray]:
         parameters, dx = _gradients(
             self.layer, x.astype(np.float32), dy.astype(np.float32), training
@@ -55,6 +72,7 @@ class FlaxAdapter(Adapter):
     def save(self) -> Any:
         return nnx.to_pure_dict(nnx.state(self.layer))
 
+    @on_cpu
     def restore(self, saved: Any) -> None:
         state = nnx.state(self.layer)
         nnx.replace_by_pure_dict(state, saved)

@@ -1,0 +1,144 @@
+"""A second device, without a GPU. Each test runs the command with the stand-in installed."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+ZOO = "tests.zoo.on_device:"
+OUTPUT = ("--claim", "training_uses*", "--dtype", "float32")
+
+
+@pytest.fixture
+def on_stand_in(bnverify_process, folder, monkeypatch):
+    (info := folder / "site/stand_in-1.dist-info").mkdir(parents=True)
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: stand-in\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[torch.backends]\nfake = tests.stand_in:load\n")
+    monkeypatch.setenv("PYTHONPATH", str(info.parent), prepend=os.pathsep)
+    return bnverify_process
+
+
+def statuses(run, subject, device, claim=None):
+    return {
+        check["status"]
+        for check in run.results["checks"]
+        if check["subject"].endswith(subject)
+        and check["device"] == device
+        and claim in (None, check["claim"])
+    }
+
+
+def check_zoo(on_stand_in, names, *words):
+    return on_stand_in("check", *(ZOO + name for name in names), *words)
+
+
+@pytest.mark.slow
+def test_the_first_run_on_a_new_device_is_green_and_says_what_nobody_has_reviewed(on_stand_in):
+    run = on_stand_in("check", "--device", "fake")
+    assert run.status == 0 and "not yet reviewed: Autocast changes the result" in run.out
+    assert statuses(run, "custom", "fake") == {"passed"}
+    assert "unreviewed" in statuses(run, "torch", "fake")
+    held = [s for s in run.results["statements"] if s.get("status") == "passed"]
+    assert {s["device"] for s in held} == {"fake"} and len(held) == 21 + 18 + 21
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["WrongOutputThere", "WrongGradientThere", "MakesCpuTensors"])
+def test_a_layer_that_is_wrong_only_there_conforms_on_the_cpu(on_stand_in, name):
+    run = check_zoo(on_stand_in, [name], "--dtype", "float32")
+    assert run.status == 1 and statuses(run, name, "cpu") <= {"passed", "not_applicable"}
+    (finding,) = run.results["subjects"][0]["findings"]
+    assert finding["devices"] == ["fake"]
+
+
+@pytest.mark.slow
+def test_a_device_without_float64_is_checked_in_the_other_dtypes(on_stand_in, monkeypatch):
+    monkeypatch.setenv("FAKE_LACKS_FLOAT64", "1")
+    run = on_stand_in(
+        "check", "custom", "--device", "fake", "--claim", "*dtype*", "--claim", "casts*"
+    )
+    assert run.status == 0 and statuses(run, "custom", "fake") == {"passed", "not_applicable"}
+
+
+def test_each_device_has_its_own_discovery(on_stand_in):
+    expected = {
+        "HalfOnlyThereAndWrong": [{"passed", "not_applicable"}, {"passed", "violated"}],
+        "RefusesTheCpu": [{"not_applicable"}, {"passed"}],
+        "RankTwoFailsThere": [{"passed"}, {"violated"}],
+        "MakesCpuTensors": [{"passed"}, {"violated"}],
+        "born_there_and_wrong": [{"passed", "violated"}] * 2,
+        "FollowsDefaultDevice": [{"passed"}] * 2,
+        "StaysOnTheCpu": [{"passed"}, {"not_applicable"}],
+    }
+    run = check_zoo(on_stand_in, expected, *OUTPUT, "--dtype", "float16_mixed")
+    found = {name: [statuses(run, name, device) for device in ("cpu", "fake")] for name in expected}
+    assert found == expected
+    assert "not checked on cpu: it does not run on the CPU" in run.out
+    assert "not checked on fake: it has no .to()" in run.out
+    assert statuses(run, "RefusesTheCpu", "cuda") == {"not_run"}
+
+
+def test_conventions_and_settings_are_judged_there(on_stand_in):
+    claims = {
+        "TracksBiasedThere": "tracked_variance",
+        "LeavesAutocastOnThere": "global_settings_are_untouched",
+    }
+    words = [word for claim in claims.values() for word in ("--claim", claim)]
+    run = check_zoo(on_stand_in, claims, *words)
+    for name, claim in claims.items():
+        assert statuses(run, name, "cpu", claim) == {"passed"}
+        assert statuses(run, name, "fake", claim) == {"violated"}
+    assert "on fake: running variance biased" in run.out
+
+
+def test_the_dtype_argument_can_fail_there(on_stand_in):
+    target = "tests.zoo.faulty_state:DtypeMissesBuffers"
+    run = on_stand_in("check", target, "--claim", "dtype_argument*", "--device", "fake")
+    assert (run.status, run.claims("violated")) == (1, {"dtype_argument_is_honoured"})
+
+
+def test_an_illegal_access_keeps_its_text_and_the_run_goes_on(on_stand_in):
+    run = on_stand_in("check", ZOO + "IllegalAccess", "custom", *OUTPUT)
+    assert run.status == 3 and "an illegal memory access was encountered" in run.out
+    assert statuses(run, "IllegalAccess", "fake") == {"crashed"}
+    assert statuses(run, "custom", "fake") == {"passed"}
+
+
+def spoil_kernel(when):
+    Path("spoilt.py").write_text(
+        f"from tests.zoo.on_device import *\nspoil_kernel(lambda x, training: {when})\n"
+    )
+
+
+def test_unreviewed_failures_fail_only_a_strict_gate_until_they_are_accepted(on_stand_in):
+    words = "check", "torch", "--device", "fake", "--claim", "backward_keeps_the_stat*"
+    run = on_stand_in(*words, "--strict")
+    assert (run.status, statuses(run, "torch", "fake")) == (1, {"unreviewed"})
+    assert on_stand_in(*words, "--strict", "--known", "known.toml", "--accept").status == 0
+    # Now that device has a baseline, so what is new there is a violation.
+    run = on_stand_in(*words, "--claim", "half_precision_forward", "--known", "known.toml")
+    assert run.status == 1 and {"known", "violated"} <= statuses(run, "torch", "fake")
+
+
+def test_a_wrapper_inherits_what_torch_shows_there_and_a_statement_fails_torch(on_stand_in):
+    spoil_kernel("not training")
+    targets = "spoilt.py:Wrapper", "spoilt.py:WrapperWithOwnEval", "torch"
+    run = on_stand_in("check", *targets, "--claim", "eval_uses*", "--dtype", "float32")
+    found = [statuses(run, target, "fake") for target in targets]
+    assert found == [{"inherited"}, {"violated"}, {"violated"}]
+
+
+@pytest.mark.slow
+def test_the_benchmark_runs_there(on_stand_in):
+    Path("small.py").write_text(
+        "from verification import cli\nfrom verification.studies.bench import run\n"
+        "run.SHAPES = {(4, 3, 2, 2): 'small'}\n"
+        "raise SystemExit(cli.main(['bench', '--device', 'fake', '--rounds', '1']))"
+    )
+    run = on_stand_in(program=["small.py"])
+    assert run.status == 0 and run.results["benchmarks"][0]["label"].startswith("float32 on fake")
+
+
+@pytest.mark.parametrize(("device", "status"), [("gpu", 2), ("cuda:1", 2), ("hpu", 3)])
+def test_a_device_is_a_type_that_torch_knows(bnverify, device, status):
+    assert bnverify("check", "custom", *OUTPUT, "--device", device).status == status
