@@ -6,12 +6,20 @@ import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
 import pytest
 
 from verification import cli
 
 ROOT = Path(__file__).parent.parent
 gc.set_threshold(50_000)  # as in the command's own process, for speed
+
+
+def is_alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 @dataclass

@@ -22,11 +22,9 @@ def test_rounding_is_torchs(name):
     assert np.array_equal(PRECISIONS[name].data.round(values), theirs)
 
 
-@pytest.mark.parametrize(
-    "layout", [*layouts.DENSE, *layouts.GAPPED, *layouts.EXPANDED, "unsqueezed"]
-)
+@pytest.mark.parametrize("layout", list(layouts.LAYOUTS)[1:])
 def test_a_layout_keeps_the_values_and_changes_the_strides(layout):
-    x = batch_for(Case((3, 4, 5, 2, 1), x_layout=layout).numbers, FLOAT32, 0).x
+    x = batch_for(Case((3, 4, 5, 2, 1), dy_layout=layout).numbers, FLOAT32, 0).dy
     tensor = Placed(x, torch.float32, "cpu", layout).tensor()
     assert np.array_equal(tensor.numpy(), x)
     assert (tensor.stride(), tensor.storage_offset()) != (torch.empty(x.shape).stride(), 0)
@@ -34,7 +32,7 @@ def test_a_layout_keeps_the_values_and_changes_the_strides(layout):
 
 def test_unsqueezed_is_what_torch_makes():
     made = torch.empty(4, 5, 3).transpose(1, 2).unsqueeze(-1)
-    assert layouts.strides_for(made.shape, "unsqueezed") == (list(made.stride()), 0)
+    assert layouts.strides_for(made.shape, "unsqueezed") == made.stride()
 
 
 @pytest.mark.parametrize("count", [3, 64, 1025, 2_100_000])
@@ -49,18 +47,17 @@ def test_the_seed_decides_the_numbers():
     assert np.array_equal(first, again) and not np.array_equal(first, other)
 
 
+@pytest.mark.slow
 def test_no_case_would_pass_a_result_of_all_zeros(monkeypatch):
     rejects, expect = defaultdict(bool), Score.expect
 
     def watched(score, reading, expected, layer=None):
         if np.any(expected.value):
-            rejects[score, score.case.name] |= (
-                expected.ratios(np.zeros(expected.value.shape)).max() > 1
-            )
+            rejects[score] |= expected.ratios(np.zeros(expected.value.shape)).max() > 1
         expect(score, reading, expected, layer)
 
     monkeypatch.setattr(Score, "expect", watched)
-    diagnose("custom")
+    diagnose("custom", sample=4)
     assert len(rejects) > 1500
     assert [key for key, rejected in rejects.items() if not rejected] == []
 

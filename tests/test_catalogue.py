@@ -7,7 +7,7 @@ from tests.zoo import faulty_backward, faulty_forward, faulty_numerics, faulty_s
 from tests.zoo.base import FAULTS
 from tests.zoo.sound import SOUND, SerialSums
 from verification.claims import CATALOGUE, TOPICS
-from verification.reference.stages import ALL_NUMBERS
+from verification.reference.stages import ALL_NUMBERS, NUMBERS
 from verification.subjects.drive.global_state import controlled
 
 
@@ -18,7 +18,7 @@ def name(layer):
 @pytest.mark.slow
 @pytest.mark.parametrize("layer", FAULTS, ids=name)
 def test_a_fault_is_caught_by_its_claims_as_one_finding(layer):
-    subject = diagnose(layer, dtypes=["float32", "float64", "float16_mixed", "bfloat16"])
+    subject = diagnose(layer, sample=12)
     assert subject["verdict"] == "deviates"
     assert set(FAULTS[layer]) <= with_status(subject)
     assert findings(subject) == [FAULTS[layer][0]]
@@ -28,20 +28,23 @@ def test_a_fault_is_caught_by_its_claims_as_one_finding(layer):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", [0, 1, 2])
+@pytest.mark.parametrize("seed", range(5))
 @pytest.mark.parametrize("layer", SOUND, ids=name)
 def test_a_sound_layer_fails_nothing(layer, seed):
-    subject = diagnose(layer, seed=seed)
+    subject = diagnose(layer, seed=seed, sample=1 if seed == SOUND.index(layer) % 5 else 6)
     assert (subject["verdict"], subject["findings"]) == ("conforms", [])
-    assert len(with_status(subject, "passed")) >= len(CATALOGUE) - 2
+    assert len(with_status(subject, "passed")) >= len(CATALOGUE) - 3
 
 
 def test_each_claim_has_a_fault_to_catch():
-    assert {claim for claims in FAULTS.values() for claim in claims} == set(CATALOGUE)
+    assert {claim for claims in FAULTS.values() for claim in claims} == set(CATALOGUE) - {
+        "capabilities_are_kept"  # it takes a change to the layer: see test_gate.py
+    }
 
 
 def test_explanations_name_things_that_exist():
-    names = {*CATALOGUE, *TOPICS, *ALL_NUMBERS}
+    names = {*CATALOGUE, *TOPICS, *ALL_NUMBERS, *NUMBERS, "before", "backward raises"}
+    names |= {trait for c in CATALOGUE.values() for case in c.cases for trait in case.data.traits}
     assert {name for claim in CATALOGUE.values() for name in claim.explains} <= names
 
 
@@ -61,7 +64,7 @@ def test_two_faults_are_two_findings():
         "state_is_saved_and_loaded",
         "input_layout_in_forward",
     }
-    assert set(findings(diagnose(Both))) == expected
+    assert set(findings(diagnose(Both, sample=30))) == expected
 
 
 @pytest.mark.parametrize(
@@ -70,11 +73,11 @@ def test_two_faults_are_two_findings():
     ids=name,
 )
 def test_another_convention_fails_one_claim(layer):
-    assert with_status(diagnose(layer)) == set(FAULTS[layer])
+    assert with_status(diagnose(layer, sample=60)) == set(FAULTS[layer])
 
 
 @pytest.mark.parametrize(
     "layer", [SerialSums, faulty_numerics.OnePass, faulty_numerics.StaysInHalf], ids=name
 )
 def test_poor_arithmetic_is_right_mathematics(layer):
-    assert diagnose(layer, levels=["maths"])["findings"] == []
+    assert diagnose(layer, levels=["maths"], sample=20)["findings"] == []

@@ -45,7 +45,7 @@ def test_the_first_run_on_a_new_device_is_green_and_says_what_nobody_has_reviewe
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["WrongOutputThere", "WrongGradientThere", "MakesCpuTensors"])
 def test_a_layer_that_is_wrong_only_there_conforms_on_the_cpu(on_stand_in, name):
-    run = check_zoo(on_stand_in, [name], "--dtype", "float32")
+    run = check_zoo(on_stand_in, [name], "--claim", "[!a]*", "--dtype", "float32")
     assert run.status == 1 and statuses(run, name, "cpu") <= {"passed", "not_applicable"}
     (finding,) = run.results["subjects"][0]["findings"]
     assert finding["devices"] == ["fake"]

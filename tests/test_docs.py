@@ -9,7 +9,7 @@ import pytest
 
 from tests.conftest import ROOT
 from verification.claims import CATALOGUE
-from verification.engine import known
+from verification.engine.known.entries import load
 
 
 def blocks(page, language="python"):
@@ -31,12 +31,14 @@ def test_each_snippet_shows_torchs_fault():
 @pytest.mark.parametrize("example", blocks("subjects.md"), ids=["Subject", "kernel", "Adapter"])
 def test_each_way_to_describe_a_layer_works(bnverify, example):
     Path("example.py").write_text(example)
-    assert bnverify("check", "example.py:subject", "--level", "maths").status == 0
+    assert (
+        bnverify("check", "example.py:subject", "--level", "maths", "--claim", "[!a]*").status == 0
+    )
 
 
 def test_the_known_deviations_example_loads(folder):
     Path("known.toml").write_text(*blocks("known-deviations.md", "toml"))
-    assert len(known.load(Path("known.toml"), CATALOGUE)) == 1
+    assert len(load(Path("known.toml"), CATALOGUE)) == 1
 
 
 def test_links_lead_to_files():

@@ -25,7 +25,7 @@ def test_a_short_experiment_joins_the_page_and_outlives_a_check(bnverify, monkey
     monkeypatch.setattr(
         data, "load", lambda _: [images[:4000], labels[:4000], test_images[:500], test_labels[:500]]
     )
-    bnverify("check", "custom", "--dtype", "float32")
+    bnverify("check", "custom", "--claim", "eps_default")
     run = bnverify(
         "experiment",
         "tests.zoo.wild:TrainingKeyword",
@@ -42,7 +42,7 @@ def test_a_short_experiment_joins_the_page_and_outlives_a_check(bnverify, monkey
         assert losses[name] == pytest.approx(losses["torch"], abs=0.05)
     assert losses["torch"] < losses["none"] / 2
 
-    after = bnverify("check", "custom", "--dtype", "float32").results
+    after = bnverify("check", "custom", "--claim", "eps_default").results
     assert {s["outcome"] for s in after["statements"] if s["id"] == 22} == {"confirmed"}
     page = Path("reports/conformance.html").read_text()
     assert "Loss and accuracy by epoch" in page and "gamma</td>" in page

@@ -30,7 +30,7 @@ def test_each_has_its_own_convention_and_not_torchs(bnverify, name):
 
 
 def test_flax_cancels_unless_told_not_to(bnverify):
-    words = "check", "flax.nnx:BatchNorm", "--convention", "flax"
+    words = "check", "flax.nnx:BatchNorm", "--convention", "flax", "--claim", "[!a]*"
     assert "large_offsets_do_not_cancel" in findings(bnverify(*words))
     assert bnverify(*words, "--level", "accuracy", "--arg", "use_fast_variance=False").status == 0
 
@@ -51,7 +51,7 @@ def test_labml(bnverify):
 
 
 def test_statement_20_is_measured(bnverify):
-    statements = bnverify("check", "torch", "--dtype", "float32").results["statements"]
+    statements = bnverify("check", "torch").results["statements"]
     (statement,) = [statement for statement in statements if statement["id"] == 20]
     assert (statement["outcome"], statement["measured"]) == (
         "confirmed",

@@ -1,135 +1,302 @@
-"""A layer that misbehaves cannot turn the gate green, or harm another's result."""
+"""The gate is never green by mistake."""
 
 import json
 import os
-import signal
+import shlex
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
+import torch
+from torch import nn
 
-SOME = (
-    "--claim",
-    "*_uses_*",
-    "--claim",
-    "order_is_kept",
-    "--claim",
-    "input_layout_in_forward",
-    "--device",
-    "cpu",
-)
-SOME += ("--dtype", "float32", "--dtype", "float16")
-ON_STRIDED = "def check(self, x):\n    if not x.is_contiguous(): {}\n    super().check(x)"
+from tests.diagnosis import diagnose, findings, with_status
+from tests.zoo import field
+from tests.zoo.base import Plain, spread
+from verification import Subject
 
-
-def verdicts(run):
-    return [subject["verdict"] for subject in run.results["subjects"]]
+OUTPUT = ("--claim", "training_uses*")
+ONE = ("--claim", "eps_default")
+KNOWN = ("--known", "known.toml")
 
 
 @pytest.mark.parametrize(
-    ("action", "reason", "options"),
+    ("layer", "title", "trigger"),
     [
-        ("ctypes.string_at(0)", "SIGSEGV", ()),
-        ("ctypes.string_at(0)", "SIGSEGV", ("--jobs", 2)),
-        ("os._exit(0)", "ended the process", ()),
-        ("sys.exit(0)", "SystemExit: 0", ()),
-        ("raise KeyboardInterrupt", "ended the process", ()),
-        ("__import__('pytest').skip()", "Skipped", ()),
-        ("time.sleep(1000)", "no result within 4 s", ("--time-limit", 4)),
+        (
+            field.TypoInHalfPath,
+            "It raises AttributeError in forward",
+            "dtype=float16_mixed|bfloat16_mixed|float16|bfloat16",
+        ),
+        (field.Float32Raises, "It raises RuntimeError in forward", "dtype=float32"),
     ],
 )
-def test_after_a_crash_the_other_checks_still_run(bnverify, layer_file, action, reason, options):
-    run = bnverify("check", layer_file(ON_STRIDED.format(action)), "custom", *SOME, *options)
-    assert (run.status, verdicts(run)) == (3, ["incomplete", "conforms"])
-    assert run.claims("crashed") == {"input_layout_in_forward"} and reason in run.out
-    own = [check for check in run.results["checks"] if check["subject"] == "layer.py:BN"]
-    assert {check["status"] for check in own if check["claim"] != "input_layout_in_forward"} == {
-        "passed"
-    }
-    assert "<error" in Path("reports/junit.xml").read_text()
+def test_an_accident_in_one_dtype_is_a_violation(layer, title, trigger):
+    (finding,) = diagnose(layer, claims=["*_uses_*", "input_gradient*"])["findings"]
+    assert (finding["status"], finding["title"], finding["trigger"]) == (
+        "violated",
+        title,
+        [trigger],
+    )
+
+
+def by_raising(x):
+    raise TypeError("float32 only")
+
+
+def by_asserting(x):
+    assert x.dtype == torch.float32
+
+
+def by_checking(x):
+    torch._check(x.dtype == torch.float32)
 
 
 @pytest.mark.parametrize(
-    "body",
+    ("react", "is_deliberate"),
     [
-        "ctypes.string_at(0)",
-        "def forward(self, x): os.abort()",
-        "def forward(self, x): sys.exit(0)",
+        (by_raising, True),
+        (by_asserting, True),
+        (by_checking, True),
+        (lambda x: x.flatten() @ torch.ones(x.numel()), False),
+        (lambda x: nn.Identity().wieght, False),
+        (lambda x: {torch.float32: 1}[x.dtype], False),
+        (lambda x: undefined, False),  # noqa: F821
     ],
-    ids=["on import", "on any call", "sys.exit on any call"],
 )
-def test_a_subject_that_always_dies_leaves_the_others(bnverify, layer_file, body):
-    run = bnverify("check", layer_file(body), "custom", *SOME)
-    assert (run.status, verdicts(run)) == (3, ["incomplete", "conforms"])
+def test_only_a_deliberate_refusal_is_a_missing_capability(react, is_deliberate):
+    class Picky(Plain):
+        def widen(self, x):
+            return x if x.dtype == torch.float32 else react(x)
+
+    subject = diagnose(Picky, claims=["training_uses*"])
+    assert subject["verdict"] == ("conforms" if is_deliberate else "deviates")
+    assert (subject["ranks"]["float16"] == []) == is_deliberate
 
 
-def test_a_crash_in_one_dtype_is_not_taken_for_lacking_it(bnverify, layer_file):
-    body = "def widen(self, x): return os.abort() if x.dtype == torch.float16 else x"
-    checks = bnverify("check", layer_file(body), *SOME).results["checks"]
-    assert {(c["dtype"], c["status"]) for c in checks} == {
-        ("float32", "passed"),
-        ("float16", "crashed"),
-    }
+def test_float32_and_what_is_named_must_work_unless_a_subject_says_otherwise():
+    class DoubleOnly(Plain):
+        def widen(self, x):
+            return x if x.dtype == torch.float64 else by_raising(x)
+
+    def verdict(layer, **request):
+        return diagnose(layer, claims=["training_uses*"], **request)["verdict"]
+
+    declared = Subject(DoubleOnly, dtypes=["float64"])
+    assert (verdict(DoubleOnly), verdict(declared)) == ("deviates", "conforms")
+    assert verdict(DoubleOnly, dtypes=["float64"]) == "conforms"
+    assert verdict(DoubleOnly, dtypes=["float64", "float16"]) == "deviates"
 
 
 @pytest.mark.parametrize(
-    ("result", "message"),
+    ("loss", "message"),
     [
-        ("None", "returned None"),
-        ("y.flatten()", "returned shape"),
-        ("(y, y)", "returned a tuple"),
-        ("y if self.training else None", "returned None"),
-        ("y * float('nan')", "nan"),
+        ("def check(self, x): assert x.dim() != 3; super().check(x)", "rank 3 in float32"),
+        (
+            "def widen(self, x): assert x.dtype != torch.bfloat16; return super().widen(x)",
+            "bfloat16",
+        ),
+        (
+            "def __init__(self, n, eps=1e-5, momentum=0.1): super().__init__(n, eps, momentum)",
+            "affine",
+        ),
     ],
 )
-def test_a_result_that_is_no_output_is_a_violation(bnverify, layer_file, result, message):
-    run = bnverify(
-        "check", layer_file(f"def narrow(self, y, input): return {result}"), "--dtype", "float32"
+def test_a_lost_capability_turns_the_gate_red_until_it_is_accepted(
+    bnverify, layer_file, loss, message
+):
+    words = "check", layer_file("pass"), *OUTPUT, "--claim", "capabilities*", *KNOWN
+    assert bnverify(*words, "--accept").status == 0
+    layer_file(loss)
+    run = bnverify(*words)
+    assert run.status == 1 and message in run.out.partition("it no longer takes")[2]
+    assert bnverify(*words, "--accept").status == bnverify(*words).status == 0
+    assert "[[deviation]]" not in Path("known.toml").read_text()
+
+
+def test_an_accepted_error_may_not_grow(bnverify, layer_file):
+    body = "def narrow(self, y, x): return (y * ({} if x.dtype == torch.half else 1)).to(x.dtype)"
+    words = "check", layer_file(body.format(1.005)), *OUTPUT, "--claim", "half_precision_f*", *KNOWN
+    assert bnverify(*words, "--accept").status == bnverify(*words, "--seed", 1).status == 0
+    for factor in (1.05, 100):
+        layer_file(body.format(factor))
+        assert bnverify(*words).status == 1
+
+
+def test_a_wrappers_own_exception_is_not_torchs():
+    subject = diagnose(field.UpcastsLongBatches, claims=["long_reductions*"])
+    assert subject["findings"][0]["title"] == "It raises RuntimeError in forward"
+    assert subject["verdict"] == "deviates"
+
+
+def test_torchs_mistake_in_a_hand_written_path_is_the_layers_own():
+    class Stale(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, layer):
+            ctx.layer = layer
+            return x * spread((layer.running_var + layer.eps).rsqrt(), x)
+
+        @staticmethod
+        def backward(ctx, dy):
+            return dy * spread((ctx.layer.running_var + ctx.layer.eps).rsqrt(), dy), None
+
+    class OwnEval(nn.BatchNorm2d):
+        def forward(self, x):
+            if self.training or self.running_mean is None:
+                return super().forward(x)
+            h = Stale.apply(x - spread(self.running_mean, x), self)
+            return h * spread(self.weight, x) + spread(self.bias, x)
+
+    claims = ["backward_keeps_the_statistics*"]
+    assert diagnose(OwnEval, claims=claims)["counts"] == {"violated": 1}
+    assert diagnose(nn.BatchNorm2d, claims=claims)["counts"] == {"inherited": 1}
+
+
+def test_an_inherited_fault_is_named_by_what_the_kernel_was_given():
+    class Flat(nn.BatchNorm1d):
+        def forward(self, x):
+            last = x.movedim(1, -1)
+            return super().forward(last.reshape(-1, x.shape[1])).view(last.shape).movedim(-1, 1)
+
+    subject = diagnose(
+        Subject(Flat, ranks=[4]), claims=["state_layout", "long_reductions*"], dtypes=["float32"]
     )
-    assert (run.status, run.claims("error")) == (1, set()) and message in run.out
-    assert len(run.results["subjects"][0]["findings"]) == 1
+    reasons = [finding["reason"] for finding in subject["findings"]]
+    assert findings(subject) == [] and len(reasons) == 2
+    assert "strided scale" in reasons[0] and "sums serially" in reasons[1]
+    assert with_status(subject, "inherited") == {"state_layout", "long_reductions_do_not_drift"}
 
 
-def test_changed_global_settings_reach_no_other_check(bnverify, layer_file):
-    body = """
-    def narrow(self, y, input):
-        y = y.to(input.dtype)
-        torch.set_default_dtype(torch.float16)
-        torch.set_grad_enabled(False)
-        torch.set_num_threads(3)
-        torch.set_default_device("meta")
-        return y
-    """
-    run = bnverify("check", layer_file(body), "torch", "--dtype", "float32", "--strict")
-    assert verdicts(run) == ["deviates", "conforms_with_exceptions"]
-    assert run.claims("violated") == {"global_settings_are_untouched"}
-    assert "default device, default dtype, grad mode, thread count" in run.out
+def test_a_strict_gate_can_list_inherited_faults_and_then_sees_stale_entries(bnverify, layer_file):
+    Path("layer.py").write_text("from torch.nn import BatchNorm2d as BN")
+    words = "check", "layer.py:BN", "--claim", "dimensions_of*", "--strict", *KNOWN
+    assert bnverify(*words, "--accept").status == bnverify(*words, "--seed", 3).status == 0
+    layer_file("pass")
+    run = bnverify(*words)
+    assert (run.status, run.claims("fixed")) == (1, {"dimensions_of_size_one"})
 
 
-def test_a_run_in_which_nothing_applies_is_incomplete(bnverify):
-    assert bnverify("check", "tutorial", "--claim", "eps_is_honoured").status == 3
-    assert bnverify("check", "custom", "--case", "no such case", "--dtype", "float32").status == 3
+def write_versions(**kernels):
+    for name, factor in kernels.items():
+        Path(name).mkdir()
+        Path(name, "kernel.py").write_text(f"def scale(y): return y * {factor}")
+        Path(name, "bn.py").write_text(
+            "import kernel\nfrom tests.zoo.base import Plain\nclass BN(Plain):\n"
+            "    def narrow(self, y, input):\n        from kernel import scale\n"
+            "        assert scale is kernel.scale\n        return scale(y).to(input.dtype)\n"
+        )
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_a_stopped_run_never_leaves_the_old_green_page(bnverify, layer_file, stop):
-    assert bnverify("check", "custom", *SOME).status == 0
-    target = layer_file(
-        ON_STRIDED.format("open('pid', 'w').write(str(os.getpid())); time.sleep(100)")
+def test_each_subject_runs_its_own_neighbours(bnverify):
+    write_versions(old=1, new=2)
+    run = bnverify("check", "old/bn.py:BN", "new/bn.py:BN", *OUTPUT, "--dtype", "float32")
+    old, new = run.results["subjects"]
+    assert (old["verdict"], new["verdict"]) == ("conforms", "deviates")
+    assert (
+        old["sha256"] != new["sha256"] and f"{new['file']} (sha256 {new['sha256'][:12]})" in run.out
     )
-    process = subprocess.Popen(
-        [sys.executable, "-m", "verification", "check", target, *SOME], start_new_session=True
+    assert new["sha256"][:12] in Path("reports/conformance.html").read_text(encoding="utf-8")
+
+
+def test_the_working_tree_comes_before_an_installed_copy(bnverify_process, folder, monkeypatch):
+    Path("site").mkdir()
+    write_versions(**{"site/mypkg": 1, "mypkg": 2})
+    for package in (Path("site/mypkg"), Path("mypkg")):
+        (package / "__init__.py").touch()
+        source = (package / "bn.py").read_text()
+        source = source.replace("import kernel", "from . import kernel").replace(
+            "from kernel", "from .kernel"
+        )
+        (package / "bn.py").write_text(source)
+    monkeypatch.setenv("PYTHONPATH", str(folder / "site"), prepend=os.pathsep)
+    run = bnverify_process("check", "mypkg.bn:BN", *OUTPUT, program=["-P", "-m", "verification"])
+    assert (run.status, run.results["subjects"][0]["file"]) == (1, str(Path("mypkg/bn.py")))
+
+
+@pytest.mark.parametrize("is_package", [True, False])
+def test_a_neighbour_does_not_shadow_the_standard_library(bnverify, is_package):
+    Path("pkg").mkdir()
+    for name in ("profile", "calendar", *["__init__"] * is_package):
+        Path(f"pkg/{name}.py").write_text("OURS = True")
+    Path("pkg/bn.py").write_text(
+        "import cProfile\nfrom .profile import OURS\nfrom tests.zoo.base import Plain as BN"
     )
-    while not (Path("pid").exists() and Path("pid").read_text()):
-        assert process.poll() is None
-        time.sleep(0.1)
-    os.killpg(process.pid, stop)
-    status, page = process.wait(), Path("reports/conformance.html")
-    assert json.loads(Path("reports/conformance.json").read_text())["verdict"] == "incomplete"
-    if stop == signal.SIGKILL:
-        os.kill(int(Path("pid").read_text()), signal.SIGKILL)
-        assert "Incomplete:</strong> the run has not ended" in page.read_text()
-    else:
-        assert status == 3 and "Incomplete:</strong> the run was interrupted" in page.read_text()
+    assert bnverify("check", "pkg/bn.py:BN", *ONE).status == 0
+
+
+def test_an_entry_excuses_one_subject(bnverify, layer_file):
+    Path("v2").mkdir()
+    targets = [layer_file("def tracked_var(self, var, x): return var", n) for n in ("bn", "v2/bn")]
+    words = "--claim", "tracked_variance", *KNOWN
+    bnverify("check", targets[0], *words, "--accept")
+    verdicts = [s["verdict"] for s in bnverify("check", *targets, *words).results["subjects"]]
+    assert verdicts == ["conforms_with_exceptions", "deviates"]
+    assert bnverify("check", targets[1], *words).status == 1
+
+
+def test_a_narrowed_verdict_says_so_and_leaves_the_full_report_alone(bnverify, layer_file):
+    target = layer_file("def tracked_var(self, var, x): return var")
+    full = bnverify("check", target, "--level", "convention")
+    stored = Path("reports/conformance.json").read_bytes()
+    run = bnverify("check", target, *ONE)
+    assert (
+        "verdict: conforms (only claims eps_default: 1 of 102 claims on cpu, in float32)" in run.out
+    )
+    assert (
+        bnverify(*shlex.split(full.results["subjects"][0]["findings"][0]["rerun"])[1:]).status == 1
+    )
+    assert Path("reports/conformance.json").read_bytes() == stored
+    scope = json.loads(Path("reports/rerun/conformance.json").read_text())["scope"]
+    assert (scope["whole"], scope["claims"]) == (False, ["tracked_variance"])
+
+
+@pytest.mark.parametrize("bad", [("--known", "gone.toml"), ("--arg", "eps"), ("--jobs", "none")])
+def test_a_usage_error_marks_the_last_report_out_of_date(bnverify, bad):
+    assert bnverify("check", "custom", *ONE).status == 0
+    run = bnverify("check", "custom", *ONE, *bad)
+    assert (run.status, run.results["verdict"], len(run.claims("passed"))) == (2, "incomplete", 1)
+    assert "out of date" in Path("reports/conformance.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+def test_a_users_suite_fails_if_nothing_can_be_compared(bnverify_process):
+    Path("test_mine.py").write_text(
+        "import torch\nfrom verification import Subject, parametrize_with_claims\n"
+        "@parametrize_with_claims(Subject(torch.nn.BatchNorm2d, devices=['cuda']))\n"
+        "def test_conformance(check):\n    check()\n"
+    )
+    run = bnverify_process("-q", program=["-m", "pytest"])
+    assert run.status == 1 and "1 failed" in run.out and "nothing was compared" in run.out
+
+
+@pytest.mark.parametrize(
+    ("write", "message"),
+    [
+        (lambda file: file.write(b"[" * 200_000), "is cut off, or is not JSON"),
+        (lambda file: file.truncate(101 << 20), "is larger than results may be, 100 MiB"),
+    ],
+)
+def test_monstrous_results_are_one_message(bnverify, write, message):
+    with open("bad.json", "wb") as file:
+        write(file)
+    run = bnverify("report", "bad.json")
+    assert run.status == 2 and message in run.err
+
+
+def test_a_failure_of_our_own_is_one_message_and_not_status_1(bnverify, monkeypatch):
+    monkeypatch.setattr("verification.cli.commands.summary", None)
+    run = bnverify("check", "custom", *ONE)
+    assert run.status == 3 and len(run.err.splitlines()) == 1 and "TypeError" in run.err
+
+
+def test_a_project_with_a_package_of_our_name_is_told_so(bnverify, folder, monkeypatch):
+    Path("verification").mkdir()
+    Path("verification/__init__.py").touch()
+    Path("verification/bn.py").write_text("from torch.nn import BatchNorm2d")
+    run = bnverify("check", "verification.bn:BatchNorm2d", *ONE)
+    assert run.status == 2 and "has the name of bnverify's own package" in run.err
+    monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+    program = [sys.executable, "-c", "import bnverify; raise SystemExit(bnverify.main())"]
+    done = subprocess.run([*program, "check"], capture_output=True, text=True)
+    assert done.returncode == 2 and "hides bnverify's own package" in done.stderr

@@ -6,7 +6,8 @@ from tests.diagnosis import diagnose, with_status
 from tests.zoo.faulty_backward import ViewsItsInput
 from verification.claims import CATALOGUE
 from verification.common.errors import UsageError
-from verification.engine import known
+from verification.engine.known.document import is_meant
+from verification.engine.known.entries import load
 
 ENTRY = """# why we allow this
 [[deviation]]
@@ -70,6 +71,10 @@ def test_a_file_as_an_editor_saves_it_is_the_same_file(folder):
         (ENTRY + 'torch = "new"', "Invalid specifier"),
         (ENTRY + 'cases = ["*"]', "expected a table with keys among value"),
         (ENTRY.replace("[[deviation]]", "[deviation]"), "double brackets"),
+        (ENTRY + 'trigger = ["x=channel_last"]\nwrong = "output"', "is no level of x"),
+        (ENTRY + 'trigger = ["C>many"]\nwrong = "output"', "with a whole number"),
+        (ENTRY + 'trigger = ["eval"]', "it needs to say what is wrong"),
+        (ENTRY + 'wrong = "output"\nsize = "big"', "size must be a positive number"),
         (ENTRY[:-9], "known.toml: "),
         ("format = 2\n" + ENTRY, "it has format 2"),
     ],
@@ -77,13 +82,13 @@ def test_a_file_as_an_editor_saves_it_is_the_same_file(folder):
 def test_a_bad_file_is_refused_with_its_cause(folder, text, message):
     Path("known.toml").write_text(text)
     with pytest.raises(UsageError, match=message):
-        known.load(Path("known.toml"), CATALOGUE)
+        load(Path("known.toml"), CATALOGUE)
 
 
 def test_subjects_match_across_spellings_but_not_across_files():
-    assert known.same_subject("./models/bn.py:BN", "models.bn:BN")
-    assert not known.same_subject("a/bn.py:BN", "b/bn.py:BN")
-    assert not known.same_subject("torch", "mine.py:torch")
+    assert is_meant("./models/bn.py:BN", "models.bn:BN")
+    assert not is_meant("a/bn.py:BN", "b/bn.py:BN")
+    assert not is_meant("torch", "mine.py:torch")
 
 
 def test_accept_starts_a_gate_and_keeps_what_the_user_wrote(bnverify, layer_file):
@@ -105,7 +110,7 @@ def test_accept_starts_a_gate_and_keeps_what_the_user_wrote(bnverify, layer_file
     }
     assert bnverify("check", target, *CONVENTIONS, "--accept").status == 0
     text = file.read_text(encoding="utf-8-sig")
-    assert text.startswith(edited) and text.count("As in TF.") == 2
+    assert text.startswith(edited) and text.count("[[deviation]]") == 3
     assert bnverify("check", target, *CONVENTIONS).status == 0
     bnverify("check", target, *CONVENTIONS, "--accept")
     assert file.read_text(encoding="utf-8-sig") == text
@@ -117,7 +122,7 @@ def test_an_accepted_deviation_cannot_grow_unseen(bnverify, layer_file):
     assert bnverify("check", target, *words, "--accept").status == 0
     layer_file("def mean(self, x): return super().mean(x[:64])  # worse")
     run = bnverify("check", target, *words)
-    assert run.status == 1 and run.results["subjects"][0]["findings"][0]["case"].startswith("65x")
+    assert run.status == 1 and run.results["subjects"][0]["findings"][0]["trigger"][-1] == "N>64"
 
 
 def test_an_entry_for_a_retired_claim_still_loads(folder):

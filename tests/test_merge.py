@@ -7,7 +7,7 @@ import pytest
 
 from tests.conftest import ROOT
 from verification.claims import CATALOGUE
-from verification.engine import known
+from verification.engine.known.entries import load
 from verification.results import files
 from verification.results.records import Results
 from verification.results.verdicts import concluded
@@ -34,12 +34,26 @@ def test_a_check_that_ran_replaces_one_that_did_not(bnverify):
 
 
 def test_the_worst_status_wins_in_either_order(bnverify, layer_file):
-    bnverify("check", layer_file("pass"), *ONE, "--out", "good")
-    bnverify("check", layer_file("def tracked_var(self, var, x): return var"), *ONE, "--out", "bad")
+    flaky = (
+        "def tracked_var(self, v, x): return super().tracked_var(v, x) * (1 + os.path.exists('on'))"
+    )
+    bnverify("check", layer_file(flaky), *ONE, "--out", "good")
+    Path("on").touch()
+    bnverify("check", "layer.py:BN", *ONE, "--out", "bad")
     for order in (("good", "bad"), ("bad", "good")):
         run = bnverify("report", *order)
         assert (run.status, len(run.results["subjects"][0]["findings"])) == (1, 1)
-        assert run.results["subjects"][0]["fingerprint"]["running_variance"] == "biased"
+        assert run.results["subjects"][0]["fingerprint"]["running_variance"] is None
+
+
+def test_runs_of_different_code_are_refused_by_name(bnverify, layer_file):
+    bnverify("check", layer_file("pass"), *ONE, "--out", "old")
+    Path("layer.py").write_bytes(Path("layer.py").read_bytes().replace(b"\n", b"\r\n"))
+    bnverify("check", "layer.py:BN", *ONE, "--out", "windows")
+    bnverify("check", layer_file("edited = True"), *ONE, "--out", "new")
+    assert bnverify("report", "old", "windows").status == 0
+    run = bnverify("report", "old", "new")
+    assert run.status == 2 and "different code as layer.py:BN" in run.err
 
 
 def test_a_run_that_never_started_is_not_merged_away(bnverify):
@@ -116,6 +130,4 @@ def test_files_of_format_1_open_whole(bnverify):
     )
     run = bnverify("report", "resaved.json")
     assert run.status == 1 and holds_all_of(run.results, stored)
-    assert [entry.claim for entry in known.load(STORED / "known.toml", CATALOGUE)] == [
-        "tracked_variance"
-    ]
+    assert [entry.claim for entry in load(STORED / "known.toml", CATALOGUE)] == ["tracked_variance"]

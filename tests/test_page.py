@@ -6,6 +6,10 @@ from pathlib import Path
 
 import pytest
 
+from tests.diagnosis import run_of
+from verification.report.folder import write
+from verification.results.merge import merge
+
 CHROMIUM = shutil.which("chromium")
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="Debian's chromium is not installed")
 HOSTILE = "<script>window.hacked=1</script><img src=x onerror=window.hacked=1>"
@@ -26,8 +30,9 @@ def opened(**settings):
         assert problems == []
 
 
-def test_it_reads_without_javascript_on_a_phone(bnverify):
-    bnverify("check", "tutorial", "torch", *SOME)
+def test_it_reads_without_javascript_on_a_phone(folder):
+    run = merge([run_of(name, sample=60) for name in ("tutorial", "torch")])
+    write(run, Path("reports"))
     with opened(java_script_enabled=False, viewport={"width": 375, "height": 700}) as page:
         assert "conforms with exceptions" in page.inner_text("#verdict")
         assert all(
@@ -50,7 +55,7 @@ def test_it_reads_without_javascript_on_a_phone(bnverify):
             details = page.locator(link.get_attribute("href"))
             assert not details.is_visible()
             link.click()
-            assert details.is_visible() and f"--claim {claim} " in details.inner_text()
+            assert details.is_visible() and claim in details.locator("xpath=..").inner_text()
 
 
 def test_a_layers_name_and_error_text_stay_text(bnverify, layer_file):

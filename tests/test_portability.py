@@ -3,8 +3,9 @@
 import os
 from pathlib import Path
 
-import psutil
 import pytest
+
+from tests.conftest import is_alive
 
 WITHOUT_FORK = """
 import multiprocessing, os
@@ -29,13 +30,6 @@ def without_fork(bnverify_process, folder, monkeypatch):
     (folder / "site/sitecustomize.py").write_text(WITHOUT_FORK)
     monkeypatch.setenv("PYTHONPATH", str(folder / "site"), prepend=os.pathsep)
     return bnverify_process
-
-
-def is_alive(pid):
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 def test_a_hang_and_a_crash_are_survived_and_leave_no_process(without_fork, layer_file):

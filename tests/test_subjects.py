@@ -16,16 +16,17 @@ from verification.common.errors import UsageError
 @pytest.mark.slow
 @pytest.mark.parametrize("layer", wild.STYLES, ids=lambda layer: layer.__name__)
 def test_a_style_is_diagnosed_with_no_configuration(layer):
-    subject, (expected, fingerprint) = diagnose(layer), wild.STYLES[layer]
+    subject, (expected, fingerprint) = diagnose(layer, sample=12), wild.STYLES[layer]
     assert set(findings(subject)) == expected
     assert {key: subject["fingerprint"][key] for key in fingerprint} == fingerprint
 
 
 def test_the_tutorial_layer_is_judged_alike_under_any_name():
     def essence(subject):
-        return subject["fingerprint"], [(f["claim"], f["also_fails"]) for f in subject["findings"]]
+        failed = {(c["claim"], c["dtype"]) for c in subject["checks"] if "faults" in c}
+        return subject["fingerprint"], failed
 
-    bundled = diagnose("tutorial")
+    bundled = diagnose("tutorial", sample=30)
     assert (bundled["verdict"], with_status(bundled, "fixed")) == (
         "conforms_with_exceptions",
         set(),
@@ -35,7 +36,7 @@ def test_the_tutorial_layer_is_judged_alike_under_any_name():
         *("empty_batch_is_refused_or_harmless", "wrong_rank_is_refused", "half_precision_forward"),
     }
     for layer in ("verification.layers:TutorialBatchNorm", wild.Renamed):
-        assert essence(diagnose(layer)) == essence(bundled)
+        assert essence(diagnose(layer, sample=30)) == essence(bundled)
 
 
 @pytest.mark.parametrize("layer", [nn.Identity, nn.LayerNorm, nn.InstanceNorm2d, nn.ReLU, nn.PReLU])
@@ -55,7 +56,7 @@ def test_a_wanted_convention_is_met():
         def tracked_var(self, var, x):
             return var
 
-    assert diagnose(LikeKeras, convention="keras")["verdict"] == "conforms"
+    assert diagnose(LikeKeras, convention="keras", sample=40)["verdict"] == "conforms"
     assert with_status(diagnose(LikeKeras, levels=["convention"])) == {
         *("eps_default", "momentum_direction_and_default", "tracked_variance", "channel_axis")
     }
@@ -120,10 +121,11 @@ def test_each_guess_can_be_overridden():
 
 
 def test_what_is_missing_is_a_violation_unless_it_is_declared():
-    assert diagnose(Subject(wild.TrainingOnly, lacks=["running_stats"]))["verdict"] == "conforms"
     assert (
-        diagnose(wild.TrainingOnly, levels=["maths"], dtypes=["float32"])["verdict"] == "deviates"
+        diagnose(Subject(wild.TrainingOnly, lacks=["running_stats"]), sample=40)["verdict"]
+        == "conforms"
     )
+    assert diagnose(wild.TrainingOnly, levels=["maths"], sample=40)["verdict"] == "deviates"
 
 
 def kernel(x, mean, var, weight, bias, training, momentum=0.1, eps=1e-5):
@@ -154,11 +156,11 @@ def half_kernel(x, mean, var, weight, bias, training, momentum=0.1, eps=1e-5):
 
 def test_a_forward_only_kernel_of_one_dtype():
     declared = {"dtypes": ["float16_mixed"], "lacks": ["gradients"]}
-    subject = diagnose(Subject.from_function(half_kernel, **declared))
+    subject = diagnose(Subject.from_function(half_kernel, **declared), sample=40)
     assert (subject["verdict"], subject["fingerprint"]["eps"]) == ("conforms", 1e-5)
     assert "gradients" in subject["lacks"] and subject["ranks"]["float32"] == []
     assert {"large_inputs", "tracked_variance"} <= with_status(subject, "passed")
-    assert findings(diagnose(Subject.from_function(kernel, **declared))) == [
+    assert findings(diagnose(Subject.from_function(kernel, **declared), sample=40)) == [
         "running_mean_follows_the_batch"
     ]
 
@@ -194,13 +196,13 @@ def test_an_adapter_with_only_forward_is_judged_through_eval():
         def tracked(self, var, count):
             return np.sqrt(var)
 
-    subject = diagnose(NumpyNorm)
+    subject = diagnose(NumpyNorm, sample=10)
     assert findings(subject) == ["mode_switch"]
     assert (subject["fingerprint"]["momentum"], subject["fingerprint"]["running_variance"]) == (
         0.1,
         "unbiased",
     )
-    assert diagnose(TracksStd, levels=["maths"])["verdict"] == "deviates"
+    assert diagnose(TracksStd, levels=["maths"], sample=40)["verdict"] == "deviates"
 
 
 def test_a_subject_is_held_to_the_ranks_and_dtypes_that_it_declares():

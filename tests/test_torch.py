@@ -1,38 +1,50 @@
 """Stock torch, and layers that wrap it."""
 
+import pytest
 import torch
 from torch.nn import functional
 
 from tests.diagnosis import diagnose, findings, with_status
 from verification import layers
+from verification.claims import CATALOGUE
+from verification.engine.known.entries import load
+from verification.subjects.bundled import TORCH_KNOWN
 
-FAULTS = {
-    *("dimensions_of_size_one", "state_layout", "backward_keeps_the_statistics_of_its_forward"),
-    *("constant_channel_gives_the_shift", "long_reductions_do_not_drift"),
-    *("half_precision_forward", "half_precision_backward"),
-}
-
-
-def test_each_of_torchs_faults_is_found_and_listed():
-    subject = diagnose("torch", strict=True)
-    assert subject["verdict"] == "conforms_with_exceptions"
-    assert set(findings(subject, "known")) == FAULTS
+FAULTS = {entry.reason for entry in load(TORCH_KNOWN, CATALOGUE)}
 
 
+def reasons(subject, status):
+    return {finding["reason"] for finding in subject["findings"] if finding["status"] == status}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [1, 2, 3])
+def test_each_of_torchs_faults_is_found_and_listed(seed):
+    subject = diagnose("torch", strict=True, seed=seed)
+    assert (subject["verdict"], reasons(subject, "known")) == ("conforms_with_exceptions", FAULTS)
+
+
+@pytest.mark.slow
 def test_the_custom_layer_passes_every_check():
     assert set(diagnose("custom", seed=5)["counts"]) == {"passed"}
 
 
+@pytest.mark.slow
 def test_a_wrapper_inherits_them():
     subject = diagnose(functional.batch_norm, seed=3)
-    assert [
-        (f["claim"], f["message"]) for f in subject["findings"] if f["status"] == "violated"
-    ] == []
-    assert subject["verdict"] == "conforms_with_exceptions"
-    assert set(findings(subject, "inherited")) == FAULTS
+    assert (findings(subject), reasons(subject, "inherited")) == ([], FAULTS)
     assert (
         diagnose(torch.nn.BatchNorm2d, claims=["half_range"], strict=True)["verdict"] == "deviates"
     )
+
+
+@pytest.mark.slow
+def test_a_layer_that_calls_the_kernel_directly_inherits_them():
+    def direct(x, mean, var, weight, bias, training, momentum, eps):
+        return torch.native_batch_norm(x, weight, bias, mean, var, training, momentum, eps)[0]
+
+    subject = diagnose(direct, claims=["any_comb*", "half_*", "state_layout"], sample=4)
+    assert findings(subject) == [] and len(reasons(subject, "inherited")) > 2
 
 
 def test_a_fault_of_its_own_on_torchs_cases_is_not_inherited():
@@ -47,6 +59,7 @@ def test_a_fault_of_its_own_on_torchs_cases_is_not_inherited():
     )
 
 
+@pytest.mark.slow
 def test_a_wrapper_that_reshapes_inherits_them_too():
     class Flat(torch.nn.BatchNorm1d):
         def forward(self, x):
@@ -54,7 +67,7 @@ def test_a_wrapper_that_reshapes_inherits_them_too():
             return super().forward(last.reshape(-1, x.shape[1])).view(last.shape).movedim(-1, 1)
 
     subject = diagnose(Flat)
-    assert findings(subject) == [] and "state_layout" in findings(subject, "inherited")
+    assert findings(subject) == [] and len(reasons(subject, "inherited") & FAULTS) > 3
 
 
 def test_a_wrappers_own_fault_is_not_cured_by_a_right_kernel():

@@ -73,7 +73,7 @@ class SkipsLastSampleInMean(Plain):
         return super().mean(x[: max(len(x) // 2 * 2, 1)])
 
 
-@fault("training_uses_batch_statistics")
+@fault("any_combination_is_right")
 class DoubleThroughFloat(Plain):
     def widen(self, x):
         return x.float()

@@ -170,7 +170,7 @@ class HalfGridStopsAt65535(Plain):
         return super().statistics(x[: self.rows])
 
 
-@fault("input_layout_in_forward")
+@fault("any_combination_is_right")
 class ChannelsLastPathHasFixedMomentum(Plain):
     def update(self, mean, var, x):
         self.fast_path = is_channels_last(x) and self.momentum is not None
@@ -180,7 +180,7 @@ class ChannelsLastPathHasFixedMomentum(Plain):
         return 0.1 if self.fast_path else super().factor()
 
 
-@fault("input_layout_in_backward")
+@fault("any_combination_is_right")
 class ChannelsLastPathWithoutAffineDetaches(Plain):
     def var(self, x, mean):
         var = super().var(x, mean)

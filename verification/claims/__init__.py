@@ -21,6 +21,8 @@ TOPICS = (
     "bad_input",
     "consequences",
     "history",
+    "combinations",
+    "capabilities",
 )
 
 CATALOGUE: dict[str, Claim] = {

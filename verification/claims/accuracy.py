@@ -10,17 +10,29 @@ topic = Topic(
     "accuracy",
     FIELD,
     "Results lose digits, or turn NaN, on data that is not near mean 0 and variance 1.",
-    explains=["accuracy"],
+    rarity=2,
 )
+EXTREME = ("extreme_values",)
 SINGLE, DOUBLE = ("float32",), ("float64",)
 
 
 def offset(size: float) -> Data:
-    return Data(f"offset={size:g}", means=(size, -0.7 * size), stds=(1.0, 0.8, 1.3))
+    return Data(
+        f"offset={size:g}", means=(size, -0.7 * size), stds=(1.0, 0.8, 1.3), traits=("large_mean",)
+    )
+
+
+def constant(means: tuple[float, ...], stds: tuple[float, ...]) -> Data:
+    return Data("constant", means, stds, traits=("constant",))
 
 
 def scale(size: float) -> Data:
-    return Data(f"scale={size:g}", means=(size, -0.4 * size), stds=(size, 3 * size, 0.2 * size))
+    return Data(
+        f"scale={size:g}",
+        means=(size, -0.4 * size),
+        stds=(size, 3 * size, 0.2 * size),
+        traits=EXTREME,
+    )
 
 
 @topic.claim(
@@ -36,7 +48,7 @@ def scale(size: float) -> Data:
         ]
     ),
     dtypes=WIDE,
-    thin=2,
+    about=["large_mean"],
     fault="The variance cancels when the mean is large",
     effect="On data with a large offset the output is far off, or NaN.",
     fix="Subtract the mean before squaring (two passes, or Welford); E[x^2] - E[x]^2 cancels.",
@@ -51,14 +63,17 @@ def large_offsets_do_not_cancel(checker: Checker, case: Case) -> None:
     both_modes(
         [
             *(Case((3, 4, 2, 5), scale(size)) for size in (1e-15, 1e-4, 1e4, 1e10)),
-            *(Case((3, 4, 2, 5), Data(f"dy={size:g}", dy_scale=size)) for size in (1e-15, 1e9)),
+            *(
+                Case((3, 4, 2, 5), Data(f"dy={size:g}", dy_scale=size, traits=EXTREME))
+                for size in (1e-15, 1e9)
+            ),
             Case((3, 4, 2, 5), scale(1e-6), eps=1e-12),
             Case((3, 4, 2, 5), scale(1e60), dtypes=DOUBLE),
         ]
     ),
     dtypes=WIDE,
-    thin=2,
     explains=["non_finite_gradients_show"],
+    about=["extreme_values"],
     fault="Tiny or huge values go wrong",
     fix="Do not clamp or round the variance or a gradient.",
 )
@@ -71,12 +86,13 @@ def any_scale_is_normalised(checker: Checker, case: Case) -> None:
     ACCURACY,
     both_modes(
         [
-            Case((3, 4, 2, 5), Data("outlier=1e4", outlier=1e4)),
-            Case((5, 2, 21, 23), Data("outlier=-1e6", outlier=-1e6)),
-            Case((4, 2, 65, 63), Data("outlier=1e5", outlier=1e5)),
+            Case((3, 4, 2, 5), Data("outlier=1e4", outlier=1e4, traits=("outliers",))),
+            Case((5, 2, 21, 23), Data("outlier=-1e6", outlier=-1e6, traits=("outliers",))),
+            Case((4, 2, 65, 63), Data("outlier=1e5", outlier=1e5, traits=("outliers",))),
         ]
     ),
     dtypes=WIDE,
+    about=["outliers"],
     fault="An outlier is clipped, or spoils its channel",
     fix="Do not clamp the input, the normalised value or the gradient.",
 )
@@ -88,13 +104,12 @@ def outliers_count_in_full(checker: Checker, case: Case) -> None:
 @topic.claim(
     ACCURACY,
     [
-        *both_modes(
-            each_rank(data=Data("constant", (100.1, 0.0, -3.3, 1.0), (0.0, 0.0, 0.0, 1.0)))
-        ),
-        Case((8192, 2), Data("constant", (100.1, -77.7), (0.0,)), dtypes=SINGLE),
-        Case((4, 2, 32, 64), Data("constant", (100.1, -77.7), (0.0,)), dtypes=SINGLE),
+        *both_modes(each_rank(data=constant((100.1, 0.0, -3.3, 1.0), (0.0, 0.0, 0.0, 1.0)))),
+        Case((8192, 2), constant((100.1, -77.7), (0.0,)), dtypes=SINGLE),
+        Case((4, 2, 32, 64), constant((100.1, -77.7), (0.0,)), dtypes=SINGLE),
     ],
     dtypes=WIDE,
+    about=["constant"],
     fault="A constant channel is not mapped to the shift",
     effect="A dead or saturated channel turns into noise, or into NaN.",
     fix="Sum in a tree or in higher precision, and keep eps under the root.",
@@ -113,6 +128,7 @@ def constant_channel_gives_the_shift(checker: Checker, case: Case) -> None:
         Case((1, 1, 640, 640), offset(100.3)),
     ],
     dtypes=SINGLE,
+    about=["long sums"],
     fault="Long sums drift",
     effect="On large batches or images the statistics, and so the output, are visibly off.",
     fix="Sum in a tree or in blocks, or accumulate in float64.",

@@ -23,7 +23,7 @@ topic = Topic(
     "bad_input",
     FIELD,
     "One bad batch spoils the statistics for good, and nothing raises.",
-    spreads=False,
+    rarity=3,
 )
 
 
@@ -117,6 +117,7 @@ def empty_batch_is_refused_or_harmless(checker: Checker, case: Case) -> None:
 def wrong_rank_is_refused(checker: Checker, case: Case) -> None:
     """Input of a rank that the layer was not built for raises, or is normalised rightly."""
     pair, other = Pair(checker, case), case.at_rank(case.given)
+    checker.score.calls.append(other)  # if the layer takes that rank, a fault there is its own
     if run := attempt(pair, checker.batch(other).x):
         step = pair.predict(other)
         checker.expect(run.output, step.output, pair.layer)
@@ -166,7 +167,6 @@ def wrong_dtype_is_refused_or_harmless(checker: Checker, case: Case) -> None:
 @topic.claim(
     MATHS,
     both_modes(variants([Case((3, 4, 2, 3)), Case((7, 4))], {"nan": np.nan, "inf": np.inf})),
-    thin=3,
     fault="NaN or Inf is hidden, or spreads to other channels",
     effect="A diverged model goes on unnoticed, or one bad value takes every channel with it.",
     fix="Do not mask non-finite values, and never combine values across channels.",
@@ -198,7 +198,6 @@ def non_finite_values_show_and_stay(checker: Checker, case: Case) -> None:
 @topic.claim(
     MATHS,
     both_modes([Case((3, 4, 2, 3))]),
-    thin=2,
     needs=[GRADIENTS],
     provided=[DIFFERENTIABLE],
     fault="A non-finite upstream gradient is hidden",

@@ -46,7 +46,7 @@ def only_location_and_scale_change(checker: Checker, case: Case) -> None:
 @topic.claim(
     MATHS,
     both_modes(CASES),
-    thin=7,
+    swept=True,
     statements=(18,),
     fault="The order of a channel's values is not kept",
     fix=FIX,

@@ -18,7 +18,7 @@ topic = Topic(
     "convention",
     TORCH_DOCS,
     "Weights ported to or from this layer give other numbers.",
-    spreads=False,
+    rarity=2,
 )
 
 
@@ -39,7 +39,6 @@ def expect_choice(checker: Checker, name: str, stage: str, wanted: Any = None) -
     CONVENTION,
     dtypes=ONE,
     statements=(15, 20),
-    explains=["constant_channel_gives_the_shift"],
     fault="The default eps differs",
     effect="Channels of small variance are scaled differently, so ported weights drift.",
     fix="Change the default, or pass the same eps on both sides of a port.",
@@ -52,7 +51,7 @@ def eps_default(checker: Checker, case: Case) -> None:
 @topic.claim(
     CONVENTION,
     dtypes=ONE,
-    explains=["constant_channel_gives_the_shift"],
+    explains=["constant"],
     fault="eps is added outside the square root",
     effect="Channels of small variance are blown up, and a constant one can give NaN gradients.",
     fix="Divide by sqrt(var + eps), not by sqrt(var) + eps.",
@@ -66,7 +65,7 @@ def eps_placement(checker: Checker, case: Case) -> None:
     CONVENTION,
     dtypes=ONE,
     statements=(1,),
-    explains=["tracked_variance", "running_var_follows_the_batch"],
+    explains=["tracked_variance", "running_var"],
     fault="Training normalises with the unbiased variance",
     effect="Outputs are smaller by sqrt((n - 1) / n), which matters in small batches.",
     fix="Normalise with the biased variance: torch.var(..., correction=0).",
@@ -81,6 +80,7 @@ def output_variance(checker: Checker, case: Case) -> None:
     dtypes=ONE,
     needs=[RUNNING_STATS],
     statements=(5, 7, 15),
+    rarity=1,
     fault="The momentum differs in direction or default",
     effect="The running statistics follow the batches at another speed than intended.",
     fix="torch's momentum weights the new batch; Keras's, Flax's and ONNX's weight the old value. "
@@ -112,6 +112,7 @@ def tracked_variance(checker: Checker, case: Case) -> None:
     dtypes=ONE,
     needs=[EVAL, RUNNING_STATS],
     statements=(11,),
+    rarity=0,
     fault="The mode does not follow .train() and .eval()",
     effect="After model.eval() the layer can go on training, and test data leaks into it.",
     fix="Choose the mode by `self.training`.",
@@ -133,6 +134,7 @@ def mode_switch(checker: Checker, case: Case) -> None:
             "in rank 2, axis 1 is the last",
         )
     ],
+    rarity=1,
     fault="The channels are on another axis",
     effect="Given the other layout it raises, or normalises over the wrong axes.",
     fix="torch and ONNX have channels on axis 1, Keras and Flax last; permute at the boundary.",

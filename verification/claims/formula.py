@@ -8,19 +8,18 @@ from verification.harness.pair import Pair
 from verification.reference.cases import SMALL, Case, Data, both_modes, each_rank, in_eval, variants
 from verification.reference.cases.case import NEAR_EPS
 from verification.reference.conventions import PARAMETERS, STATISTICS
-from verification.reference.oracle import Expected, exactly
+from verification.reference.oracle import Expected
 from verification.reference.precision import WIDE
 from verification.reference.stages import (
     ALL_EVAL,
-    ALL_NUMBERS,
     EVAL_OUTPUT,
     RUNNING_STATISTICS,
     TRAINING_OUTPUT,
     output_stage,
 )
+from verification.reference.sweep.factors import plain_case, varying
 from verification.subjects.discover.features import AFFINE, EVAL, RUNNING_STATS, TORCH, option
 from verification.subjects.drive.layer import Reading
-from verification.subjects.drive.placement import to_array
 
 topic = Topic("formula", PAPER, "The next layer gets wrong activations.")
 
@@ -29,8 +28,8 @@ topic = Topic("formula", PAPER, "The next layer gets wrong activations.")
     MATHS,
     SMALL,
     statements=(1, 2, 3),
-    thin=3,
-    explains=["bad_input"],
+    swept=True,
+    about=["training output"],
     fault="The training output is wrong",
     fix="Take mean and variance over every axis but the channels', then compute "
     "(x - mean) / sqrt(var + eps) * weight + bias.",
@@ -46,6 +45,7 @@ def training_uses_batch_statistics(checker: Checker, case: Case) -> None:
     needs=[AFFINE],
     statements=(3,),
     explains=["checkpoints_are_exchanged_with_torch"],
+    rarity=0,
     fault="The scale or the shift is missing",
     effect="The model cannot learn to undo the normalisation.",
     fix="Multiply by a weight and add a bias, each with one value a channel.",
@@ -65,7 +65,8 @@ def has_scale_and_shift(checker: Checker, case: Case) -> None:
     MATHS,
     dtypes=ONE,
     needs=[RUNNING_STATS],
-    explains=(*ALL_EVAL, RUNNING_STATISTICS),
+    explains=(*ALL_EVAL, "running", RUNNING_STATISTICS),
+    rarity=0,
     fault="It keeps no running statistics",
     effect="A prediction depends on the other samples in its batch, or ignores what was learnt.",
     fix="Keep a running mean and variance, update them in training, and use them in eval.",
@@ -82,6 +83,7 @@ def has_running_statistics(checker: Checker, case: Case) -> None:
     dtypes=ONE,
     needs=[EVAL, RUNNING_STATS],
     explains=(*ALL_EVAL, "mode", RUNNING_STATISTICS),
+    rarity=0,
     fault="It has no eval mode",
     effect="A prediction depends on the other samples in its batch.",
     fix="When `self.training` is false, normalise with the running statistics.",
@@ -99,7 +101,8 @@ def has_eval_mode(checker: Checker, case: Case) -> None:
     in_eval(SMALL),
     needs=[EVAL, RUNNING_STATS],
     statements=(9,),
-    thin=3,
+    swept=True,
+    about=["eval output"],
     fault="The eval output is wrong",
     effect="The model trains well, and predicts with other activations than it trained on.",
     fix="In eval compute (x - running_mean) / sqrt(running_var + eps) * weight + bias.",
@@ -120,8 +123,9 @@ def eval_uses_running_statistics(checker: Checker, case: Case) -> None:
         ]
     ),
     needs=[option("eps")],
-    explains=(*ALL_NUMBERS, "eps_default", "eval_uses_running_statistics"),
-    thin=2,
+    swept=True,
+    about=["eps"],
+    explains=["eps_default"],
     fault="The eps argument is not honoured",
     effect="Channels of small variance are scaled wrongly, and a ported model drifts.",
     fix="Use the eps that was given, unchanged, in training, in eval and in backward.",
@@ -136,7 +140,7 @@ def eps_is_honoured(checker: Checker, case: Case) -> None:
     both_modes(each_rank()),
     dtypes=WIDE,
     statements=(2,),
-    explains=["non_finite_values_show_and_stay"],
+    explains=["non_finite_values_show_and_stay", "extreme_values", "outliers"],
     fault="One channel affects another",
     fix="Keep every intermediate value per channel; do not pool over the whole tensor.",
 )
@@ -170,32 +174,17 @@ def training_is_invariant(checker: Checker, case: Case) -> None:
     checker.expect(second.run.output, expected)
 
 
-@topic.claim(
+topic.scenarios(
+    "input_is_untouched",
+    "Forward leaves its input as it was, and backward leaves the upstream gradient.",
     MATHS,
-    both_modes(
-        variants(
-            [*each_rank(), Case((3, 4, 2, 3), off=("affine",))],
-            {"enable_grad": "enable_grad", "no_grad": "no_grad", "backward": None},
-        )
-    ),
-    thin=7,
+    [*both_modes([plain_case()]), *varying("grad_mode", "affine")],
     needs=[TORCH],
-    explains=(*ALL_NUMBERS, "calls_are_repeatable"),
+    about=["input", "upstream gradient"],
     fault="It overwrites its input or the upstream gradient",
     effect="A skip connection, or any other user of the same tensor, sees changed values.",
     fix="Make the first operation on the input, and on the upstream gradient, out of place.",
 )
-def input_is_untouched(checker: Checker, case: Case) -> None:
-    """Forward leaves its input as it was, and backward leaves the upstream gradient."""
-    grad_mode = case.given
-    pair, batch = Pair(checker, case), checker.batch(case)
-    call = pair.call(grad=grad_mode is None, grad_mode=grad_mode)
-    touched = {"input": (call.run.x, batch.x)}
-    if call.grad and call.run.y.requires_grad:  # if it does not, the gradient claims say so
-        call.backward()
-        touched["upstream gradient"] = pair.torch.upstream[0], batch.dy
-    for name, (tensor, values) in touched.items():
-        checker.expect(Reading(name, pair.layer.from_own_axis(to_array(tensor))), exactly(values))
 
 
 @topic.claim(

@@ -5,13 +5,14 @@ import numpy as np
 from verification.harness.checker import Checker
 from verification.harness.claim import MATHS, ONE, PAPER, Topic
 from verification.harness.pair import Pair
-from verification.harness.provisos import DIFFERENTIABLE, Proviso, has_any
-from verification.reference.cases import SMALL, Case, both_modes, each_rank, in_eval, variants
+from verification.harness.provisos import DIFFERENTIABLE, has_any
+from verification.reference.cases import SMALL, Case, both_modes, each_rank, in_eval
 from verification.reference.cases.case import NEAR_EPS
 from verification.reference.conventions import PARAMETERS
 from verification.reference.oracle import Expected
 from verification.reference.precision import WIDE
 from verification.reference.stages import gradient_stage
+from verification.reference.sweep.factors import plain_case, varying
 from verification.subjects.discover.features import (
     EVAL_WITH_GRAD,
     GRADIENTS,
@@ -25,7 +26,6 @@ topic = Topic(
     "gradients",
     PAPER,
     "The model follows a wrong gradient: it trains worse, and nothing raises.",
-    explains=("gradients",),
     needs=[GRADIENTS],
 )
 CASES = [
@@ -34,13 +34,13 @@ CASES = [
     Case((3, 4, 2, 3), NEAR_EPS, eps=2e-4, dtypes=WIDE),
 ]
 TWO_MODES = both_modes([Case((3, 4, 2, 3))])
-NEEDED = [("input",), ("weight",), ("bias",), ("weight", "bias"), ("input", "weight")]
 
 
 @topic.claim(
     MATHS,
     CASES,
-    thin=5,
+    swept=True,
+    about=["training input gradient"],
     fault="The input gradient in training is wrong",
     fix="Let the gradient flow through the batch mean and variance. With h the normalised input, "
     "dx = weight / sqrt(var + eps) * (dy - mean(dy) - h * mean(dy * h)).",
@@ -54,9 +54,9 @@ def input_gradient_in_training(checker: Checker, case: Case) -> None:
     MATHS,
     CASES,
     statements=(3,),
-    thin=5,
+    swept=True,
     provided=[has_any(PARAMETERS, "it has no scale or shift")],
-    explains=("only_scale_and_shift_are_learnt",),
+    about=["training weight gradient", "training bias gradient"],
     fault="The scale's or the shift's gradient in training is wrong",
     fix="dweight = sum(dy * h) and dbias = sum(dy), over every axis but the channels'.",
 )
@@ -69,7 +69,8 @@ def parameter_gradients_in_training(checker: Checker, case: Case) -> None:
     MATHS,
     in_eval(CASES),
     needs=[EVAL_WITH_GRAD],
-    thin=5,
+    swept=True,
+    about=["eval input gradient", "eval weight gradient", "eval bias gradient"],
     fault="Gradients in eval are wrong",
     effect="Fine-tuning with frozen statistics, saliency maps and attacks get wrong gradients.",
     fix="In eval the statistics are constants: dx = dy * weight / sqrt(running_var + eps).",
@@ -83,7 +84,6 @@ def gradients_in_eval(checker: Checker, case: Case) -> None:
     MATHS,
     both_modes(each_rank()),
     dtypes=("float64",),
-    spreads=False,
     provided=[DIFFERENTIABLE],
     fault="Backward is not the derivative of forward",
     fix="Use the same statistics and eps in both directions.",
@@ -112,72 +112,40 @@ def gradient_matches_own_forward(checker: Checker, case: Case) -> None:
     checker.expect(reading, Expected(np.asarray(slope), np.asarray(2 * truncation + rounding)))
 
 
-@topic.claim(
+NEEDING = "input.requires_grad", "weight.requires_grad", "bias.requires_grad"
+topic.scenarios(
+    "each_gradient_stands_alone",
+    "Each gradient is right when only some of input, scale and shift require one.",
     MATHS,
-    both_modes(variants([Case((3, 4, 2, 3))], {",".join(names): names for names in NEEDED})),
-    provided=[
-        Proviso(
-            lambda checker, case: (
-                checker.differentiable(case.training)
-                and set(case.given) <= {"input", *checker.driver.roles}
-            ),
-            "it has no such gradient",
-        ),
-        Proviso(
-            lambda checker, _: (
-                not any(checker.driver.roles.get(role, "")[-1:].isdigit() for role in PARAMETERS)
-            ),
-            "its parameters are parts of one container",
-        ),
-    ],
-    thin=5,
+    varying(*NEEDING),
     needs=[TORCH],
-    spreads=False,
+    about=[f"{name} in backward" for name in NEEDING],
     fault="A gradient goes wrong when another is not needed",
     effect="The first layer of a model, or one with frozen parameters, gets wrong gradients.",
     fix="Compute what dx needs whether or not the weight and bias want their own gradients.",
 )
-def each_gradient_stands_alone(checker: Checker, case: Case) -> None:
-    """Each gradient is right when only some of input, scale and shift require one."""
-    pair, wanted = Pair(checker, case), case.given
-    for role in PARAMETERS:
-        if role not in wanted and role in pair.layer.roles:
-            pair.torch.freeze(role)
-    call = pair.call(grad_mode="enable_grad", requires_grad="input" in wanted)
-    call.expect_gradients(*wanted)
 
 
-@topic.claim(
+topic.scenarios(
+    "gradients_accumulate",
+    "A second backward pass, through a new graph or the same one, adds to the gradients.",
     MATHS,
-    variants(TWO_MODES, {"two steps": True, "one graph twice": False}),
-    dtypes=WIDE,
+    both_modes([plain_case(backward="twice"), plain_case(backward="accumulated", before="same")]),
     needs=[TORCH],
-    spreads=False,
-    provided=[DIFFERENTIABLE],
+    about=["backward=twice", "backward=accumulated"],
     fault="Gradients do not accumulate",
     effect="Gradient accumulation, and a second backward through one graph, go wrong.",
     fix="Return gradients to autograd instead of assigning .grad, and leave saved tensors intact.",
 )
-def gradients_accumulate(checker: Checker, case: Case) -> None:
-    """A second backward pass, through a new graph or the same one, adds to the gradients."""
-    pair = Pair(checker, case)
-    first = pair.call(grad=True)
-    first.backward(keep_graph=True)
-    second = pair.call(draw=1, grad=True) if case.given else first
-    for name, reading in second.backward().items():
-        expected = second.step.gradients[name]
-        if name != "input" or second is first:
-            expected += first.step.gradients[name]
-        checker.expect(reading, expected, pair.layer)
 
 
 @topic.claim(
     MATHS,
     both_modes(each_rank()),
-    thin=5,
+    swept=True,
     needs=[TORCH],
-    spreads=False,
     provided=[DIFFERENTIABLE],
+    about=["backward=after_another_forward"],
     fault="A layer used twice in one graph gives wrong gradients",
     effect="Siamese networks, GAN discriminators and recurrent use go wrong.",
     fix="Keep what backward needs on the call's context, not on the layer.",
@@ -200,7 +168,8 @@ def layer_can_be_used_twice(checker: Checker, case: Case) -> None:
     TWO_MODES,
     dtypes=ONE,
     needs=[TORCH, EVAL_WITH_GRAD],
-    spreads=False,
+    rarity=3,
+    explains=["backward_keeps_the_statistics_of_its_forward"],
     fault="Backward follows the layer's present mode",
     fix="Record the mode on the call's context in forward.",
 )
@@ -217,7 +186,7 @@ def backward_keeps_the_mode_of_its_forward(checker: Checker, case: Case) -> None
     in_eval(each_rank()),
     dtypes=ONE,
     needs=[TORCH, EVAL_WITH_GRAD, RUNNING_STATS],
-    spreads=False,
+    rarity=3,
     fault="Eval's backward reads statistics that changed after its forward",
     effect="A training step between an eval forward and its backward spoils the gradients.",
     fix="Save a copy of the statistics for backward, or let autograd's version check raise.",
@@ -238,8 +207,8 @@ def backward_keeps_the_statistics_of_its_forward(checker: Checker, case: Case) -
     both_modes([*each_rank(), Case((3, 4, 2, 3), eps=0.7), Case((3, 4, 2, 3), off=("affine",))]),
     dtypes=WIDE,
     needs=[SECOND_ORDER],
-    spreads=False,
     provided=[DIFFERENTIABLE],
+    rarity=2,
     fault="Second-order gradients are wrong or missing",
     effect="Gradient penalties and meta-learning go wrong.",
     fix="When backward runs with grad mode on, recompute the statistics from the saved input "

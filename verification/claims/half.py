@@ -17,21 +17,33 @@ topic = Topic(
     "half",
     FIELD,
     "Training in half precision is noisier than it need be, or overflows.",
-    explains=("half",),
+    rarity=2,
 )
 WIDEN = "Convert to float32 first, do all the arithmetic there, and round once at the end."
 FLOAT16, BFLOAT16 = ("float16", "float16_mixed"), ("bfloat16", "bfloat16_mixed")
+RANGE = ("a_wide_range",)
 CASES = both_modes(
     [
         *SMALL[:6],
         # Values a step or two apart, so that the mean falls between two that the type has.
-        Case((3, 4, 2, 5), Data("offset=2048", (2049.0, -2051.0), (1.5,)), dtypes=FLOAT16),
-        Case((3, 4, 2, 5), Data("offset=256", (257.0, -259.0), (1.5,)), dtypes=BFLOAT16),
-        Case((3, 4, 2, 5), Data("one-step", (256.0, 1024.0), (1e-3,), outlier=5e3)),
-        Case((30, 4), Data("offset=256", (257.0, -259.0), (1.5,))),
+        Case(
+            (3, 4, 2, 5),
+            Data("offset=2048", (2049.0, -2051.0), (1.5,), traits=("large_mean",)),
+            dtypes=FLOAT16,
+        ),
+        Case(
+            (3, 4, 2, 5),
+            Data("offset=256", (257.0, -259.0), (1.5,), traits=("large_mean",)),
+            dtypes=BFLOAT16,
+        ),
+        Case(
+            (3, 4, 2, 5),
+            Data("one-step", (256.0, 1024.0), (1e-3,), outlier=5e3, traits=("large_mean",)),
+        ),
+        Case((30, 4), Data("offset=256", (257.0, -259.0), (1.5,), traits=("large_mean",))),
         Case((5, 2, 31, 33)),
         Case((3, 4, 2, 5), x_layout="channels_last"),
-        Case((3, 4, 2, 5), Data("near-eps", (1e-3, 0.0), (3e-3, 1e-3))),
+        Case((3, 4, 2, 5), Data("near-eps", (1e-3, 0.0), (3e-3, 1e-3), traits=("small_variance",))),
     ]
 )
 
@@ -40,6 +52,7 @@ CASES = both_modes(
     ACCURACY,
     CASES,
     dtypes=HALF,
+    about=["half"],
     fault="Half precision loses more than the final rounding",
     fix=WIDEN,
 )
@@ -54,6 +67,7 @@ def half_precision_forward(checker: Checker, case: Case) -> None:
     dtypes=HALF,
     needs=[GRADIENTS],
     provided=[DIFFERENTIABLE],
+    about=["half in backward"],
     fault="Half-precision gradients lose more than the final rounding",
     fix=WIDEN + " Save the mean and the inverse std in float32.",
 )
@@ -68,34 +82,38 @@ def half_precision_backward(checker: Checker, case: Case) -> None:
         *(
             Case((4, 2, 30, 30), data, x_layout=layout)
             for data in (
-                Data("big-squares", (100.0, -150.0), (150.0, 170.0)),
-                Data("big-sums", (60.0, -45.0), (8.0,)),
+                Data("big-squares", (100.0, -150.0), (150.0, 170.0), traits=RANGE),
+                Data("big-sums", (60.0, -45.0), (8.0,), traits=RANGE),
             )
             for layout in ("contiguous", "channels_last")
         ),
         # bfloat16 has float32's range, which a detour through float16 loses.
         *both_modes(
             [
-                Case((3, 4, 2, 5), Data("scale=1e8", (1e8,), (2e8,)), dtypes=BFLOAT16),
-                Case((3, 4, 2, 5), Data("dy=1e-10", dy_scale=1e-10), dtypes=BFLOAT16),
+                Case(
+                    (3, 4, 2, 5), Data("scale=1e8", (1e8,), (2e8,), traits=RANGE), dtypes=BFLOAT16
+                ),
+                Case((3, 4, 2, 5), Data("dy=1e-10", dy_scale=1e-10, traits=RANGE), dtypes=BFLOAT16),
             ]
         ),
         summable((66_002, 1)).but(dtypes=HALF[:2]),
-        Case((3, 4, 2, 5), Data("small-squares", (1e-4, 0.0), (1.5e-4, 3e-4)), eps=1e-7),
+        Case(
+            (3, 4, 2, 5), Data("small-squares", (1e-4, 0.0), (1.5e-4, 3e-4), traits=RANGE), eps=1e-7
+        ),
         *both_modes(
             [
                 Case(
                     (3, 4, 2, 5),
-                    Data("big-variance", (3e3,), (8e3, 4e3)),
+                    Data("big-variance", (3e3,), (8e3, 4e3), traits=RANGE),
                     dtypes=HALF[:2] + BFLOAT16,
                 )
             ]
         ),
-        Case((24, 1, 56, 56), Data("long", (1.3,), (1.0,)), dtypes=HALF),
+        Case((24, 1, 56, 56), Data("long", (1.3,), (1.0,), traits=RANGE), dtypes=HALF),
         *(
             Case(
                 (24, 2, 56, 56),
-                Data("long", (0.0,), (1.0,), kind="aligned"),
+                Data("long", (0.0,), (1.0,), kind="aligned", traits=RANGE),
                 dy_layout=a,
                 dtypes=FLOAT16[1:],
             )
@@ -104,6 +122,7 @@ def half_precision_backward(checker: Checker, case: Case) -> None:
     ],
     dtypes=HALF,
     lenient=True,
+    about=["a_wide_range"],
     fault="Sums or squares leave the half type's range",
     effect="Ordinary activations give Inf, NaN or zeros in half precision.",
     fix=WIDEN,
@@ -123,7 +142,7 @@ def half_range(checker: Checker, case: Case) -> None:
         ]
     ),
     needs=[TORCH],
-    thin=3,
+    about=["output dtype"],
     fault="A result has another dtype",
     effect="The next layer raises, or the model silently runs in another precision.",
     fix="Cast the output to the input's dtype, and update the statistics in place.",
@@ -155,6 +174,7 @@ def dtypes_are_kept(checker: Checker, case: Case) -> None:
         )
     ],
     needs=[TORCH],
+    about=["autocast"],
     fault="Autocast changes the result",
     effect="Mixed-precision training computes the statistics in half precision.",
     fix="Compute the statistics with operations that autocast leaves alone, or disable it inside.",

@@ -27,6 +27,7 @@ topic = Topic(
     PAPER,
     "A model gets different numbers from those that a plain BatchNorm gives.",
     explains=(*EVERYTHING, "gradients", "layout", "size", "accuracy", "half"),
+    rarity=0,
 )
 
 ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {

@@ -1,7 +1,5 @@
 """What decides between batch statistics and running statistics."""
 
-from itertools import product
-
 from torch import nn
 
 from verification.harness.checker import Checker
@@ -11,7 +9,7 @@ from verification.harness.provisos import Proviso
 from verification.reference.cases import Case, both_modes, each_rank, variants
 from verification.reference.conventions import PARAMETERS
 from verification.reference.oracle import exactly
-from verification.reference.stages import ALL_NUMBERS
+from verification.reference.sweep.factors import varying
 from verification.subjects.discover.features import (
     EVAL,
     EVAL_WITH_GRAD,
@@ -20,7 +18,6 @@ from verification.subjects.discover.features import (
     TORCH,
     TRAIN_METHOD,
 )
-from verification.subjects.drive.torch_layer import GRAD_MODES
 
 topic = Topic(
     "mode",
@@ -29,55 +26,28 @@ topic = Topic(
     explains=["mode"],
 )
 
-# What is frozen, and whether the input needs a gradient.
-NEEDS = {
-    "": ((), False),
-    "frozen=weight": (("weight",), False),
-    "frozen=weight,bias": (PARAMETERS, False),
-    "input-needs-grad": ((), True),
-}
-TRUTH_TABLE = both_modes(
-    variants(
-        [Case((3, 4, 2, 3))],
-        {
-            f"{mode} {text}".strip(): (mode, *NEEDS[text])
-            for mode, text in product(GRAD_MODES, NEEDS)
-        },
-    )
-)
 
-
-@topic.claim(
+topic.scenarios(
+    "mode_ignores_autograd",
+    "The mode alone decides which statistics are used; grad mode and requires_grad do not.",
     MATHS,
-    TRUTH_TABLE,
-    thin=7,
+    varying("grad_mode", "weight.requires_grad", "input.requires_grad"),
     needs=[TORCH, EVAL_WITH_GRAD],
     statements=(11,),
-    explains=ALL_NUMBERS,
+    about=["grad_mode", "weight.requires_grad", "bias.requires_grad", "input.requires_grad"],
     fault="The mode depends on grad mode or frozen parameters",
     fix="Use batch statistics if training or untracked; update if training and tracked. "
     "Consult nothing else.",
 )
-def mode_ignores_autograd(checker: Checker, case: Case) -> None:
-    """The mode alone decides which statistics are used; grad mode and requires_grad do not."""
-    expect_row(checker, case)
-
-
-def expect_row(checker: Checker, case: Case) -> None:
-    grad_mode, frozen, requires_grad = case.given
-    pair = Pair(checker, case)
-    for role in frozen:
-        if role in pair.layer.roles:
-            pair.torch.freeze(role)
-    pair.call(grad_mode=grad_mode, requires_grad=requires_grad).expect_all()
 
 
 @topic.claim(
     MATHS,
     each_rank(),
-    thin=4,
+    swept=True,
     needs=[EVAL],
-    explains=ALL_NUMBERS,
+    explains=["state"],
+    about=["before=other_mode"],
     fault="Switching modes back and forth goes wrong",
     effect="Validation between epochs uses stale statistics, or training does not resume.",
     fix="Let the switch set only the mode; keep no cache that outlives a training step.",
@@ -99,7 +69,7 @@ def modes_switch_back_and_forth(checker: Checker, case: Case) -> None:
             needs=(RUNNING_STATS,),
         ),
     ],
-    thin=3,
+    swept=True,
     fault="A batch of one sample is handled differently",
     effect="Predicting a single sample, or the last batch of an epoch, goes wrong.",
     fix="Count a channel's values, not the samples, and do not squeeze() dimensions away.",
@@ -113,6 +83,7 @@ def one_sample_is_a_batch(checker: Checker, case: Case) -> None:
     CONVENTION,
     dtypes=ONE,
     needs=[TRAIN_METHOD, OWN_STATE],
+    rarity=0,
     fault="A new layer is not in training mode",
     fix="Leave `self.training` as nn.Module sets it.",
 )
@@ -137,6 +108,7 @@ def starts_in_training(checker: Checker, case: Case) -> None:
     dtypes=ONE,
     needs=[TRAIN_METHOD],
     statements=(10,),
+    rarity=0,
     fault="Only its own .eval() enters eval",
     effect="model.eval() leaves the layer training.",
     fix="Read `self.training` in forward; a container sets it through train(False), not eval().",
@@ -158,7 +130,9 @@ def training_flag_decides(checker: Checker, case: Case) -> None:
 @topic.claim(
     MATHS,
     both_modes(each_rank()),
-    thin=4,
+    swept=True,
+    about=["before", "before in backward"],
+    explains=["before"],
     fault="A call depends on the calls before it",
     effect="Results change from call to call, or an output is overwritten after it was returned.",
     fix="Compute each call's statistics and output afresh, into new tensors.",

@@ -4,13 +4,13 @@ from itertools import combinations
 
 import torch
 
-from verification.claims.mode import TRUTH_TABLE, expect_row
 from verification.harness.checker import Checker
 from verification.harness.claim import CONVENTION, MATHS, ONE, TORCH_DOCS, Topic
 from verification.harness.pair import Pair
-from verification.reference.cases import Case, both_modes, each_rank
+from verification.reference.cases import Case, both_modes
 from verification.reference.conventions import PARAMETERS
-from verification.subjects.discover.features import DROP_IN, EVAL_WITH_GRAD, MODULE, TORCH, option
+from verification.reference.sweep.factors import plain_case
+from verification.subjects.discover.features import DROP_IN, MODULE, option
 from verification.subjects.drive import paths
 from verification.subjects.drive.driver import SWITCHED_OFF
 
@@ -23,70 +23,53 @@ topic = Topic(
 SETS = [off for count in (1, 2, 3) for off in combinations(SWITCHED_OFF, count)]
 
 
-def cases(*off: str) -> list[Case]:
-    return both_modes([*each_rank(off=off), Case((4, 3, 1, 2), eps=0.7, momentum=0.37, off=off)])
+def without(*off: str) -> list[Case]:
+    """After an earlier call, since a wrong branch may only show once the layer has seen a batch."""
+    return both_modes([plain_case(off=off), plain_case(off=off, before="other_mode")])
 
 
-def expect_all(checker: Checker, case: Case) -> None:
-    """Twice, since a wrong branch may only show once the layer has seen a batch."""
-    pair = Pair(checker, case)
-    pair.call(True, draw=1)
-    pair.call(grad=True).expect_all()
-
-
-@topic.claim(
+topic.scenarios(
+    "works_without_affine",
+    "With affine=False the output is the normalised value, and all else stays.",
     MATHS,
-    cases("affine"),
-    thin=5,
+    without("affine"),
     needs=[option("affine")],
+    about=["affine"],
     fault="affine=False goes wrong",
     fix="Without scale and shift, return the normalised value and track statistics as before.",
 )
-def works_without_affine(checker: Checker, case: Case) -> None:
-    """With affine=False the output is the normalised value, and all else stays."""
-    expect_all(checker, case)
 
-
-@topic.claim(
+topic.scenarios(
+    "works_without_bias",
+    "With bias=False the scale still applies.",
     MATHS,
-    cases("bias"),
-    thin=5,
+    without("bias"),
     needs=[option("bias")],
+    about=["bias"],
     fault="bias=False goes wrong",
     fix="Apply the weight and the bias independently of each other.",
 )
-def works_without_bias(checker: Checker, case: Case) -> None:
-    """With bias=False the scale still applies."""
-    expect_all(checker, case)
 
-
-@topic.claim(
+topic.scenarios(
+    "untracked_layer_uses_batch_statistics",
+    "With track_running_stats=False, eval uses the batch's statistics, as training does.",
     MATHS,
-    [
-        *cases("track_running_stats"),
-        *(c.but(off=("track_running_stats",), needs=(TORCH, EVAL_WITH_GRAD)) for c in TRUTH_TABLE),
-    ],
-    thin=7,
+    without("track_running_stats"),
     needs=[option("track_running_stats")],
     statements=(13, 14),
+    about=["track_running_stats"],
     fault="track_running_stats=False goes wrong",
     fix="Without running statistics, use the batch's own in eval too, in forward and backward.",
 )
-def untracked_layer_uses_batch_statistics(checker: Checker, case: Case) -> None:
-    """With track_running_stats=False, eval uses the batch's statistics, as training does."""
-    (expect_row if case.given else expect_all)(checker, case)
 
-
-@topic.claim(
+topic.scenarios(
+    "options_combine",
+    "Options that are switched off together each have their own effect.",
     MATHS,
-    both_modes([Case((3, 4, 2, 3), off=off) for off in SETS if len(off) > 1]),
-    thin=5,
+    [*without("affine", "track_running_stats"), *without("bias", "track_running_stats")],
     fault="A combination of options goes wrong",
     fix="Let each option decide its own part only.",
 )
-def options_combine(checker: Checker, case: Case) -> None:
-    """Options that are switched off together each have their own effect."""
-    expect_all(checker, case)
 
 
 @topic.claim(

@@ -23,7 +23,6 @@ topic = Topic(
     TORCH_DOCS,
     "Training looks fine, but eval normalises with wrong statistics and predicts worse.",
     needs=[RUNNING_STATS],
-    spreads=False,
 )
 
 
@@ -38,6 +37,7 @@ topic = Topic(
         "state",
         "checkpoints_are_exchanged_with_torch",
     ),
+    about=["num_batches_tracked"],
     fault="num_batches_tracked miscounts",
     effect="momentum=None, and any schedule that reads the counter, goes wrong.",
     fix="Keep the counter as an integer; add one for each training call, and nothing in eval.",
@@ -70,7 +70,7 @@ def counter_counts_training_steps(checker: Checker, case: Case) -> None:
     dtypes=WIDE,
     needs=[CUMULATIVE],
     explains=("changed_settings_take_effect", "average_resumes_from_a_checkpoint"),
-    thin=4,
+    about=["momentum=None"],
     fault="momentum=None is not the average of all batches",
     fix="With momentum=None, count the batch first and use 1 / count as the momentum.",
 )
@@ -107,6 +107,7 @@ def changed_settings_take_effect(checker: Checker, case: Case) -> None:
     pair.change_setting(name, 0.5 if cumulative else 0.3125)
     if cumulative:  # the second batch of two gets half the weight
         pair.torch.set_attribute(name, None)
+        pair.cumulative, pair.settings = True, {}
     for training in (False, True, False):
         pair.call(training, draw=1).expect_all()
 

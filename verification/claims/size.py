@@ -1,8 +1,6 @@
-"""Sizes around tile boundaries. The data sums exactly, so the bounds stay tight at any length."""
+"""Exact sizes at tile boundaries. The data sums exactly, so the bounds stay tight at any length."""
 
-from verification.harness.checker import Checker
 from verification.harness.claim import FIELD, MATHS, Topic
-from verification.harness.pair import Pair
 from verification.reference.cases import Case, both_modes
 from verification.reference.cases.case import summable
 
@@ -10,9 +8,9 @@ topic = Topic(
     "size",
     FIELD,
     "Results are right in a small test, and wrong at some batch, channel or image sizes.",
-    explains=["size"],
 )
 EDGES = [2**power + step for power in range(3, 12) for step in (-1, 0, 1)]
+SIDES = 2, 3, 7, 8, 14, 16, 28, 32, 56, 64  # of the square images that real models have
 FIX = "Handle the last, partial tile like the others, and weight each tile by its count."
 
 
@@ -22,65 +20,45 @@ def ladder(*templates: tuple[int, ...]) -> list[Case]:
         tuple(size or edge for size in templates[number // 3 % len(templates)])
         for number, edge in enumerate(EDGES)
     )
-    return [summable(shape) for shape in shapes]
+    return both_modes([summable(shape) for shape in shapes])
 
 
-@topic.claim(
+topic.scenarios(
+    "any_batch_size",
+    "Output, statistics and gradients are right for batch sizes around each power of two.",
     MATHS,
-    both_modes([summable((3, 2)), *ladder((0, 3)), *ladder((0, 2, 1, 2))[2::3]]),
-    thin=17,
+    ladder((0, 3)),
+    about=["N"],
     fault="Some batch sizes go wrong",
     fix=FIX,
 )
-def any_batch_size(checker: Checker, case: Case) -> None:
-    """Output, statistics and gradients are right for batch sizes around each power of two."""
-    Pair(checker, case).call(grad=True).expect_all()
 
-
-@topic.claim(
+topic.scenarios(
+    "any_channel_count",
+    "Output, statistics and gradients are right for channel counts around each power of two.",
     MATHS,
-    both_modes([*ladder((3, 0, 2, 1), (5, 0), (2, 0, 3)), summable((3, 4099, 1, 2))]),
-    thin=17,
+    [*ladder((3, 0, 2, 1), (5, 0), (2, 0, 3)), *both_modes([summable((3, 4099, 1, 2))])],
+    about=["C"],
     fault="Some channel counts go wrong",
     fix=FIX,
 )
-def any_channel_count(checker: Checker, case: Case) -> None:
-    """Output, statistics and gradients are right for channel counts around each power of two."""
-    Pair(checker, case).call(grad=True).expect_all()
 
-
-@topic.claim(
+topic.scenarios(
+    "any_image_size",
+    "Output, statistics and gradients are right for usual images, and sides around powers of two.",
     MATHS,
-    both_modes(
-        [
-            *ladder((2, 2, 1, 0), (1, 2, 2, 0)),
-            *ladder((1, 2, 0, 3), (2, 2, 0, 1))[1:][::2],
-            *ladder((2, 3, 0), (2, 2, 0, 1, 3), (1, 2, 2, 1, 0))[2::3],
-            *map(
-                summable,
-                ((2, 3, 7, 7), (8, 16, 8, 8), (2, 3, 28, 28), (32, 64, 2, 2), (2, 2, 64, 64)),
-            ),
-        ]
-    ),
-    thin=17,
+    [*ladder((2, 2, 1, 0), (1, 2, 2, 0)), *both_modes([summable((2, 3, n, n)) for n in SIDES])],
+    about=["image", "W", "H"],
     fault="Some image sizes go wrong",
     fix=FIX,
 )
-def any_image_size(checker: Checker, case: Case) -> None:
-    """Output, statistics and gradients are right for image sides around each power of two."""
-    Pair(checker, case).call(grad=True).expect_all()
 
-
-@topic.claim(
+topic.scenarios(
+    "large_inputs",
+    "Output, statistics and gradients are right for up to two million values a channel.",
     MATHS,
-    [
-        *both_modes([summable((66_002, 2)), summable((1, 2, 257, 259)), summable((3, 2, 5003))]),
-        summable((6, 1, 593, 591)),
-        summable((5, 3, 263, 267)).but(training=False),
-    ],
+    [summable((6, 1, 593, 591)), summable((5, 3, 263, 267)).but(training=False)],
+    about=["count", "values"],
     fault="Large inputs go wrong",
     fix="Check the path for large inputs: the merge of partial statistics, the tail, the count.",
 )
-def large_inputs(checker: Checker, case: Case) -> None:
-    """Output, statistics and gradients are right for up to two million values a channel."""
-    Pair(checker, case).call(grad=case.training or case.size < 10**6).expect_all()

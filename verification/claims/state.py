@@ -40,7 +40,6 @@ topic = Topic(
     "A model that was saved, copied or moved is not the one that was trained.",
     explains=("state",),
     needs=[OWN_STATE],
-    spreads=False,
 )
 CASE = Case((3, 4, 2, 3))
 
@@ -71,10 +70,10 @@ def _can_load_if_asked(checker: Checker, case: Case) -> bool:
     [CASE, CASE.but(variant="after loading from the other", given=True, needs=(MODULE,))],
     provided=[Proviso(_can_load_if_asked, "it does not load checkpoints")],
     dtypes=ONE,
+    rarity=0,
     fault="Instances share state",
     effect="Every such layer in a model overwrites the others' statistics or parameters.",
     fix="Create each tensor in __init__, and copy values when loading.",
-    spreads=True,
 )
 def instances_share_nothing(checker: Checker, case: Case) -> None:
     """Building, training and changing one layer leaves another alone."""
@@ -94,6 +93,7 @@ def instances_share_nothing(checker: Checker, case: Case) -> None:
     [CASE.but(variant="in place"), CASE.but(variant="through .data", given=True, needs=(MODULE,))],
     dtypes=ONE,
     needs=[EVAL],
+    about=["before=other_state"],
     fault="Eval does not see a changed state",
     effect="After an optimiser step or a weight swap, eval goes on with the old values.",
     fix="Derive the scale and shift from the state on every call; keep no cache.",
@@ -111,9 +111,9 @@ def changed_state_takes_effect(checker: Checker, case: Case) -> None:
 @topic.claim(
     MATHS,
     variants(each_rank(), {"into a new layer": False, "into a layer in use": True}),
-    thin=5,
     needs=[CHECKPOINTS],
     explains=["checkpoints_are_exchanged_with_torch"],
+    rarity=0,
     fault="Saving and loading loses state",
     effect="A reloaded model predicts with other statistics or parameters than it was saved with.",
     fix="Hold the statistics with register_buffer and the parameters as nn.Parameter.",
@@ -206,7 +206,8 @@ def copies_are_independent(checker: Checker, case: Case) -> None:
     """A deep or pickled copy behaves as the original did, and then goes its own way."""
     original = used(checker, case)
     pair = original.of(original.torch.copied(case.variant, case.given))
-    original.torch.unscriptable()
+    for layer in (original.torch, pair.torch):
+        layer.unscriptable()
     original.write(checker.batch(case, 1).state)
     expect_same_layer(pair)
     expect_same_layer(original)
@@ -265,6 +266,7 @@ def dtype_argument_is_honoured(checker: Checker, case: Case) -> None:
     needs=[MODULE],
     provided=[HAS_VECTORS],
     statements=(3,),
+    rarity=0,
     fault="The wrong tensors are learnt",
     effect="The optimiser misses the scale or shift, or decays the running statistics.",
     fix="Make the weight and bias nn.Parameter, and the statistics buffers.",

@@ -3,30 +3,44 @@
 import io
 import signal
 import sys
+import traceback
 from collections.abc import Sequence
+from contextlib import suppress
 
-from verification.common.errors import UsageError
-from verification.run.processes import warm_up
+from verification.cli.arguments import out_folder, parser
+from verification.common.errors import UsageError, describe
+from verification.report import folder
+
+# A CI runner cancels with the first, and a closed terminal sends the second.
+STOPS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Exit status 1 is kept for a layer that deviates, so no exception may get past."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may lack ± and ≠
     words = sys.argv[1:] if argv is None else list(argv)
-    if words[:1] == ["check"]:
-        warm_up()  # first of all: it imports torch while this process imports the rest
-    from verification.cli.arguments import parser
-
-    options = parser().parse_args(words)
-    # A CI runner cancels with SIGTERM; that, too, must leave a page marked incomplete.
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    stops = [stop for stop in STOPS if signal.getsignal(stop) != signal.SIG_IGN]  # as under nohup
+    previous = {stop: signal.signal(stop, signal.default_int_handler) for stop in stops}
     try:
+        options = parser().parse_args(words)
         return int(options.run(options))
     except UsageError as error:
-        print(f"bnverify: {error}", file=sys.stderr)
-        return 2
+        return _stopped(words, str(error), 2)
     except KeyboardInterrupt:
-        print("bnverify: interrupted", file=sys.stderr)
-        return 3
+        return _stopped(words, "interrupted", 3)
+    except Exception as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        return _stopped(words, f"failed at {place.filename}:{place.lineno}: {describe(error)}", 3)
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        for stop, handler in previous.items():
+            signal.signal(stop, handler)
+
+
+def _stopped(words: list[str], message: str, status: int) -> int:
+    if words[:1] == ["check"]:
+        with suppress(Exception):  # the message matters more
+            folder.mark_out_of_date(out_folder(words), message.partition("\n")[0])
+    with suppress(OSError):
+        print(f"bnverify: {message}", file=sys.stderr)
+    return status

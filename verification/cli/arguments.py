@@ -3,9 +3,10 @@
 import argparse
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from verification.cli import commands
+from verification.common.errors import UsageError
 from verification.common.version import VERSION
 from verification.reference.conventions import CONVENTIONS
 from verification.reference.precision import ALL
@@ -29,10 +30,20 @@ def at_least(lowest: float, kind: Callable[[str], Any] = int) -> Callable[[str],
     return number
 
 
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message} (see {self.prog} --help)")
+
+
+def out_folder(words: list[str]) -> Path:
+    """Where a command would have written, even if its other arguments are bad."""
+    only_out = Parser(add_help=False)
+    only_out.add_argument("--out", type=Path, default=commands.REPORTS)
+    return Path(only_out.parse_known_args(words)[0].out)
+
+
 def parser() -> argparse.ArgumentParser:
-    top = argparse.ArgumentParser(
-        prog="bnverify", description="The conformance suite for BatchNorm."
-    )
+    top = Parser(prog="bnverify", description="The conformance suite for BatchNorm.")
     top.add_argument("--version", action="version", version=f"bnverify {VERSION}")
     subparsers = top.add_subparsers(title="commands", required=True, metavar="COMMAND")
 
@@ -49,7 +60,7 @@ def parser() -> argparse.ArgumentParser:
             sub.add_argument(
                 "--out",
                 type=Path,
-                default=Path("reports"),
+                default=None if run is commands.check else commands.REPORTS,
                 metavar="DIR",
                 help="the report's folder (default: reports)",
             )
@@ -94,9 +105,23 @@ def parser() -> argparse.ArgumentParser:
         help="the convention that is wanted (default: torch)",
     )
     add("--known", type=Path, metavar="FILE", help="known deviations, which do not fail the gate")
-    add("--accept", action="store_true", help="add today's deviations to the --known file")
-    add("--strict", action="store_true", help="fixed and inherited deviations fail the gate too")
-    add("--jobs", type=at_least(1), default=1, metavar="N", help="processes (default: 1)")
+    add(
+        "--accept",
+        action="store_true",
+        help="add today's findings to the --known file, and pin what the layer takes",
+    )
+    add(
+        "--strict",
+        action="store_true",
+        help="fixed, inherited and unreviewed deviations fail the gate too",
+    )
+    add("--thorough", action="store_true", help="every case in every dtype, and a deeper sweep")
+    add(
+        "--jobs",
+        type=at_least(1),
+        metavar="N",
+        help="processes (default: 2, or 1 for single claims)",
+    )
     add(
         "--threads",
         type=at_least(1),
@@ -110,7 +135,14 @@ def parser() -> argparse.ArgumentParser:
         type=at_least(0.1, float),
         default=60,
         metavar="S",
-        help="seconds after which one check counts as hung (default: 60)",
+        help="seconds after which one case counts as hung (default: 60)",
+    )
+    add(
+        "--load-limit",
+        type=at_least(0.1, float),
+        default=1200,
+        metavar="S",
+        help="seconds that importing a target may take (default: 1200)",
     )
 
     add = command(commands.claims, "list the claims")

@@ -1,47 +1,70 @@
 """What each command does. torch is imported only by those that need it in this process."""
 
+import os
 import sys
 from argparse import Namespace
 from itertools import groupby
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from verification.common.errors import UsageError
+from verification.engine.known.accept import accept, check_writable
 from verification.report import folder, tables
 from verification.report.terminal import summary
+from verification.report.wording import plural
 from verification.results import files
 from verification.results.merge import merge
 from verification.results.records import Results
 from verification.results.request import BUNDLED, Request, constructor_arguments
 from verification.results.verdicts import EXIT_STATUS
+from verification.run import processes
 from verification.run.supervisor import Supervisor
 
 if TYPE_CHECKING:
     from verification.subjects.drive.device import Device
 
 
+REPORTS = Path("reports")
+
+
 def check(options: Namespace) -> int:
     request = _request(options)
-    supervisor = Supervisor(request, options.jobs, options.time_limit)
+    # Workers take a second longer to start, which only the sweep makes up for.
+    picks_claims = request.claims or request.cases
+    jobs = options.jobs or (1 if picks_claims else min(processes.cores(), 2))
+    if jobs == 1:
+        processes.warm_up()  # it imports torch while this process writes the first page
+    out = options.out or REPORTS
+    if picks_claims and not options.out and folder.holds_a_full_report(out):
+        out /= "rerun"
+    supervisor = Supervisor(request, jobs, options.time_limit, options.load_limit)
     try:
-        folder.invalidate(options.out)
+        folder.invalidate(out)
         unfinished = supervisor.run()
     except KeyboardInterrupt:
         unfinished = "the run was interrupted"
-    found = supervisor.recorder.results(unfinished)
-    accepted = []
-    if options.accept and not found.unfinished:
-        from verification.engine.accept import ACCEPTED, accept
-
-        count = sum(check.status in ACCEPTED for check in found.checks)
-        found = accept(options.known, found)
-        accepted = [f"accepted: {count} failed checks are now listed in {options.known}"]
-    page = folder.write_checks(found, options.out)
+    found, accepted = supervisor.recorder.results(unfinished), []
+    try:
+        if options.accept and not found.unfinished:
+            found, count = accept(options.known, found)
+            accepted = [
+                f"accepted: {plural(count, 'further finding')} now listed in {options.known}"
+            ]
+    finally:  # the results are worth keeping even if the file cannot be written
+        page = folder.write_checks(found, out)
     if supervisor.recorder.usage_error:
         raise UsageError(supervisor.recorder.usage_error)
-    print("\n".join([*summary(found, page, brief=not options.targets), *accepted]))
+    _show([*summary(found, page, brief=not options.targets), *accepted])
     return EXIT_STATUS[found.verdict]
+
+
+def _show(lines: list[str]) -> None:
+    try:
+        print("\n".join(lines), flush=True)
+    except BrokenPipeError:  # whoever read it has seen enough, and the verdict stands
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _request(options: Namespace) -> Request:
@@ -49,6 +72,8 @@ def _request(options: Namespace) -> Request:
         raise UsageError("--accept needs --known FILE, the file to write")
     if options.known and not options.known.exists() and not options.accept:
         raise UsageError(f"there is no file {options.known}; --accept would create it")
+    if options.accept:
+        check_writable(options.known)
     for target in options.targets:
         if options.targets.count(target) > 1:
             raise UsageError(f"two subjects are named {target}")
@@ -59,6 +84,7 @@ def _request(options: Namespace) -> Request:
         convention=options.convention,
         known=str(options.known) if options.known and options.known.exists() else None,
         strict=options.strict,
+        thorough=options.thorough,
         threads=options.threads,
         seed=options.seed,
     )
@@ -81,7 +107,7 @@ def claims(options: Namespace) -> int:
 
 def report(options: Namespace) -> int:
     merged = merge([files.load(run) for run in options.runs])
-    print("\n".join(summary(merged, folder.write(merged, options.out), brief=True)))
+    _show(summary(merged, folder.write_checks(merged, options.out), brief=True))
     return EXIT_STATUS[merged.verdict]
 
 
@@ -98,10 +124,8 @@ def experiment(options: Namespace) -> int:
     outcomes = [
         f"statement {s.id}, {s.subject}: {s.outcome} ({s.measured})" for s in record.statements
     ]
-    found = folder.existing(options.out)
-    kept = [old for old in found.experiments if old.label != record.label]
     lines = [record.label, *tables.aligned(tables.experiment(record)), *sorted(outcomes)]
-    return _publish(replace(found, experiments=[*kept, record]), lines, options)
+    return _publish(replace(folder.existing(options.out), experiments=[record]), lines, options)
 
 
 def bench(options: Namespace) -> int:
@@ -114,10 +138,8 @@ def bench(options: Namespace) -> int:
     layers = discoveries(options.targets, options.arg, device, options.threads)
     record = run.run(layers, device, options.rounds)
     legend = "Ratios to torch's time. In brackets: the memory kept for backward, in inputs."
-    found = folder.existing(options.out)
-    kept = [old for old in found.benchmarks if old.label != record.label]
     lines = [record.label, *tables.aligned(tables.benchmark(record)), legend]
-    return _publish(replace(found, benchmarks=[*kept, record]), lines, options)
+    return _publish(replace(folder.existing(options.out), benchmarks=[record]), lines, options)
 
 
 def _device(options: Namespace) -> "Device | None":
@@ -130,5 +152,5 @@ def _device(options: Namespace) -> "Device | None":
 
 
 def _publish(results: Results, lines: list[str], options: Namespace) -> int:
-    print("\n".join([*lines, f"report: {folder.write(results, options.out)}"]))
+    _show([*lines, f"report: {folder.write_checks(results, options.out)}"])
     return 0

@@ -7,10 +7,14 @@ from msgspec.structs import replace
 
 from verification.claims.identity import is_a_batch_norm
 from verification.engine.judge import judge
+from verification.engine.search import Search
+from verification.engine.sweep import sweep_cases
 from verification.engine.task import Task
 from verification.harness.applicability import applicable
 from verification.harness.claim import Claim
+from verification.reference.cases import Case
 from verification.reference.precision import PRECISIONS
+from verification.reference.sweep.factors import Scenario
 from verification.results.events import Step
 from verification.results.records import CheckResult
 from verification.subjects.discover.discovery import Discovery
@@ -19,6 +23,7 @@ from verification.subjects.discover.discovery import Discovery
 @dataclass(frozen=True)
 class Check(Task[CheckResult]):
     claim: Claim
+    stands_for_all: bool = False  # the claim's other dtypes are left to the sweep
 
     @property
     def step(self) -> Step:
@@ -38,18 +43,25 @@ class Check(Task[CheckResult]):
         )
 
     def execute(self, discovery: Discovery, planned: CheckResult) -> CheckResult:
-        request, claim, execution = self.loaded.request, self.claim, self.execution
+        request, claim, dtype = self.loaded.request, self.claim, self.execution.dtype
         if discovery.no_batch_norm and claim is not is_a_batch_norm:
             return replace(planned, reason=f"it is not a BatchNorm: {discovery.no_batch_norm}")
-        if not (claim.dtypes or request.dtypes or discovery.ranks(PRECISIONS[execution.dtype])[0]):
-            execution = replace(execution, dtype=discovery.probe.precision.name)
-        checker = claim.checker(discovery, execution, request.seed)
-        cases, why_none = applicable(claim, checker)
-        cases = [c for c in cases if any(fnmatchcase(c.name, p) for p in request.cases or ["*"])]
-        if not cases:
+        if self.stands_for_all and not discovery.takes(PRECISIONS[dtype]):
+            dtype = discovery.probe.precision.name
+        lab = self.loaded.lab(self.device)
+        checker = lab.checker(dtype, claim.bound)
+        given = sweep_cases(checker, request) if claim.sweeps else None
+        cases, why_none = applicable(claim, checker, given)
+        if not (cases := list(filter(self._is_asked_for, cases))):
             return replace(planned, status="not_applicable", reason=why_none)
-        score = claim.run(checker, cases)
-        ran = replace(planned, dtype=execution.dtype, cases=len(cases))
-        if score.failures and self.device.breakdown():  # the first error has the cause
-            return replace(ran, reason=next(iter(score.failures.values())).message)
-        return judge(claim, checker, cases, self.loaded, ran)
+        search, ran = Search(lab, claim), replace(planned, dtype=dtype, cases=len(cases))
+        maths_only = claim.sweeps and "accuracy" not in (request.levels or ["accuracy"])
+        for case in cases:
+            scenario = Scenario(case, dtype, claim.bound)
+            search.run(scenario.softened() if maths_only else scenario)
+            if search.leads and self.device.breakdown():  # the first error has the cause
+                return replace(ran, reason=search.leads[0].sources[0].failure.message)
+        return judge(search, cases, self.loaded, ran)
+
+    def _is_asked_for(self, case: Case) -> bool:
+        return any(fnmatchcase(case.name, glob) for glob in self.loaded.request.cases or ["*"])

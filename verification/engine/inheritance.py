@@ -1,98 +1,100 @@
-"""Decide whether a layer's failures are stock torch's faults, which it has by calling torch."""
+"""Decide whether a failure is a fault of stock torch's, which the layer has by calling torch."""
 
 from dataclasses import replace
 from functools import cache
 
 import numpy as np
 import torch
-from msgspec import structs
 
 from verification.claims import CATALOGUE
-from verification.engine import known
+from verification.engine.known.entries import Entry, load
 from verification.engine.sound_kernel import SoundKernel
-from verification.harness.applicability import applicable
-from verification.harness.checker import Checker
-from verification.harness.claim import CONVENTION, Claim
-from verification.harness.score import Failure, Score
-from verification.reference.cases import Case
+from verification.engine.symptom import Symptom
+from verification.harness.checker import Body, Checker
+from verification.harness.scenario import expect_scenario
+from verification.harness.score import Failure
+from verification.reference.cases.layouts import LAYOUTS, strides_for
 from verification.reference.conventions import CONVENTIONS
-from verification.results.execution import Execution
-from verification.results.records import CheckResult
+from verification.reference.sweep.factors import Scenario
 from verification.subjects import bundled
 from verification.subjects.discover.discovery import Discovery, discover
 from verification.subjects.drive.device import Device
 
 
-def inherited(
-    claim: Claim, checker: Checker, result: CheckResult, failures: list[Failure]
-) -> dict[str, str]:
-    """For each failure that is torch's, what to call that fault."""
-    if not failures or claim.level == CONVENTION:  # torch's own convention is no fault
-        return {}
-    if not _calls_torchs_kernel(claim, checker, failures[0].case):
-        return {}
-    live = _stock_failures(claim, checker.execution, checker.seed)
-    as_torch = structs.replace(result, subject="torch")
-    entries = [entry for entry in _stock_entries() if entry.applies(as_torch, torch.__version__)]
-    reasons = {}
-    for failure in failures:
-        if _is_torchs(claim, checker, failure, bool(live)):
-            # A wrapper that reshapes first meets a fault on other cases than torch's layer does.
-            alike = [failure, *(other for other in live if other.kind == failure.kind), *live]
-            listed = next(
-                filter(None, (known.covering(entries, f.id, f.kind) for f in alike)), None
-            )
-            unlisted = f"Stock torch fails this too on {result.device}: {claim.fault}."
-            reasons[failure.id] = listed.reason if listed else unlisted
-    return reasons
+class Inheritance:
+    def __init__(self, device: str) -> None:
+        self.device = device
+        self.has_met_the_kernel = False  # the subject was seen to call it
+        self._cures: dict[tuple[Scenario, Body], tuple[set[str], SoundKernel]] = {}
 
+    def is_torchs(self, symptom: Symptom, checker: Checker) -> bool:
+        """A right kernel in torch's place cures it; or, if none can be put, torch fails alike."""
+        if symptom.level == "convention":  # torch's own convention is no fault
+            return False
+        body = symptom.claim.body if symptom.claim else expect_scenario
+        if (key := (symptom.scenario, body)) not in self._cures:
+            with SoundKernel() as kernel:
+                self._cures[key] = set(checker.run(body, symptom.scenario.case).failures), kernel
+        still_wrong, kernel = self._cures[key]
+        self.has_met_the_kernel |= bool(kernel.given)
+        if kernel.given and symptom.failure.kind != "raised":
+            return not still_wrong & {symptom.failure.quantity, "forward", "backward"}
+        alike = self._stock_fails_alike(symptom, body, checker)
+        self.has_met_the_kernel |= alike
+        return alike
 
-def _is_torchs(claim: Claim, checker: Checker, failure: Failure, stock_fails: bool) -> bool:
-    """A right kernel in torch's place cures it; or, where none can be put, torch fails alike."""
-    with SoundKernel() as kernel:
-        cured = not _rerun(claim, checker, failure.case).failures
-    if kernel.has_run and failure.kind != "raised":
-        return cured
-    if not stock_fails:
-        return False
-    stock = claim.checker(checker.discovery, checker.execution, checker.seed)
-    formula, driver = checker.discovery.formula, _stock(checker.execution.device).probe.driver
-    stock.driver = replace(
-        driver,
-        defaults={"eps": formula.eps, "momentum": formula.momentum},
-        roles={role: path for role, path in driver.roles.items() if role in checker.driver.roles},
-    )
-    theirs = claim.run(stock, [failure.case]).failures.get(failure.id)
-    return theirs is not None and _agree(failure, theirs)
+    def entry_for(self, symptom: Symptom) -> Entry | None:
+        """Which of torch's listed faults it is."""
+        body = symptom.claim.body if symptom.claim else expect_scenario
+        candidates = [symptom]
+        if given := self._cures[symptom.scenario, body][1].given:  # a wrapper may reshape first
+            shape, strides = given
+            layout = next((n for n in LAYOUTS if strides_for(shape, n) == strides), "sliced")
+            inner = symptom.scenario.but(shape=shape, x_layout=layout)
+            candidates.insert(0, replace(symptom, scenario=inner))
+        entries = _stock_entries(self.device, torch.__version__)
+        return next((e for s in candidates for e in entries if e.covering(s)), None)
 
-
-def _rerun(claim: Claim, checker: Checker, case: Case) -> Score:
-    return claim.run(claim.checker(checker.discovery, checker.execution, checker.seed), [case])
+    def _stock_fails_alike(self, symptom: Symptom, body: Body, checker: Checker) -> bool:
+        case, quantity = symptom.scenario.case, symptom.failure.quantity
+        stock = Checker(_stock(self.device), checker.execution, checker.seed, checker.bound)
+        if not stock.has(*(symptom.claim.needs if symptom.claim else ())):
+            return False
+        if quantity not in stock.run(body, case).failures:
+            return False
+        with torch.autograd.profiler.profile() as profile:
+            own = checker.run(body, case).failures.get(quantity)
+        # A layer that makes torch's mistake in its own code is itself to blame.
+        names = (event.name() for event in profile.kineto_results.events())
+        if not any(name.startswith("aten::") and "batch_norm" in name for name in names):
+            return False
+        formula, roles = checker.discovery.formula, checker.driver.roles
+        stock.discovery, stock.driver = (
+            checker.discovery,
+            replace(
+                stock.driver,
+                defaults={"eps": formula.eps, "momentum": formula.momentum},
+                roles={role: path for role, path in stock.driver.roles.items() if role in roles},
+            ),
+        )
+        theirs = stock.run(body, case).failures.get(quantity)
+        if own is None or theirs is None or _agree(own, theirs):
+            return own is None or theirs is not None
+        # Where torch reads stray memory, not even it gives the same numbers twice.
+        again = stock.run(body, case).failures.get(quantity)
+        return again is None or not _agree(theirs, again)
 
 
 @cache
-def _stock_entries() -> list[known.Entry]:
-    return known.load(bundled.TORCH_KNOWN, CATALOGUE)
+def _stock_entries(device: str, version: str) -> list[Entry]:
+    return [
+        entry for entry in load(bundled.TORCH_KNOWN, CATALOGUE) if entry.holds_on(device, version)
+    ]
 
 
 @cache
 def _stock(device: str) -> Discovery:
     return discover(bundled.TORCH, CONVENTIONS["torch"], Device(device).type)
-
-
-@cache
-def _stock_failures(claim: Claim, execution: Execution, seed: int) -> list[Failure]:
-    """What stock torch shows of this claim, here and now."""
-    checker = claim.checker(_stock(execution.device), execution, seed)
-    return list(claim.run(checker, applicable(claim, checker)[0]).failures.values())
-
-
-def _calls_torchs_kernel(claim: Claim, checker: Checker, case: Case) -> bool:
-    """A layer that makes torch's mistake in its own code is itself to blame."""
-    with torch.autograd.profiler.profile() as profile:
-        _rerun(claim, checker, case)
-    names = (event.name() for event in profile.kineto_results.events())
-    return any(name.startswith("aten::") and "batch_norm" in name for name in names)
 
 
 def _agree(own: Failure, stock: Failure) -> bool:

@@ -1,85 +1,153 @@
-"""From a check's failures to a status: violated, known, inherited from torch, fixed or passed."""
+"""From what a search found to the result of its check."""
 
 import math
+from collections.abc import Sequence
 
-import torch
 from msgspec.structs import replace
-from packaging.specifiers import SpecifierSet
 
-from verification.engine import known, reproduction
-from verification.engine.inheritance import inherited
+from verification.common.grouping import distinct
+from verification.engine import listed_cases, reproduction
+from verification.engine.lab import Lab
 from verification.engine.loaded import LoadedSubject
-from verification.harness.checker import Checker
+from verification.engine.search import Lead, Search
 from verification.harness.claim import CONVENTION, PLAIN, Claim
 from verification.reference.cases import Case
+from verification.reference.sweep.factors import FACTORS, Scenario
+from verification.reference.sweep.names import case_named
+from verification.reference.sweep.triggers import Condition, in_order
+from verification.results.execution import Execution
+from verification.results.findings import SWEEP
 from verification.results.records import (
+    INFINITE,
     STATUSES,
     CheckResult,
     FailedComparison,
+    Fault,
     Scalar,
     SmallestFailure,
-    Status,
 )
 
-INFINITE_RATIO = 1e99  # strict JSON has no infinity
+MOST_FAILURES = 200  # listed one by one in a result
 
 
 def judge(
-    claim: Claim, checker: Checker, cases: list[Case], loaded: LoadedSubject, result: CheckResult
+    search: Search, cases: Sequence[Case], loaded: LoadedSubject, result: CheckResult
 ) -> CheckResult:
-    entries = [entry for entry in loaded.known if entry.applies(result, torch.__version__)]
-    ratio = min(checker.score.worst_ratio, INFINITE_RATIO)
-    result = replace(result, ratio=ratio, status="passed", reason="")
-    if not (failures := list(checker.score.failures.values())):
-        names = [case.name for case in cases]
-        fixed = [entry for entry in entries if claim.cases is PLAIN or entry.concerns(names)]
-        return replace(result, status="fixed", reason=fixed[0].reason) if fixed else result
+    claim, lab, leads = search.claim, search.lab, search.leads
+    result = replace(result, ratio=min(search.worst_ratio, INFINITE), status="passed", reason="")
+    for lead in leads:
+        if lead.example.claim and not lead.entry:
+            lead.trigger = _observed_trigger(lead, claim, cases)
+        _settle_status(lead, claim, lab, loaded)
+    leads.sort(key=lambda lead: STATUSES.index(lead.status))
+    if leads:
+        result = _with_faults(result, leads, claim, lab, loaded)
+    if result.status in ("passed", "known") and not loaded.request.cases:
+        stale = [e for e in lab.entries if e.found_by == (claim.name, result.dtype)]
+        stale = [entry for entry in stale if all(lead.entry is not entry for lead in leads)]
+        if stale := stale + (
+            [] if leads else listed_cases.expecting(lab, claim, result.dtype, cases)
+        ):
+            return replace(result, status="fixed", reason=stale[0].reason)
+    return result
 
-    statuses: dict[str, tuple[Status, str]] = {f.id: ("violated", "") for f in failures}
-    for failure in failures:
-        if entry := known.covering(entries, failure.id, failure.kind):
-            statuses[failure.id] = "known", entry.reason
-    unlisted = [failure for failure in failures if statuses[failure.id][0] == "violated"]
-    if loaded.subject.reviewed is None:
-        for key, reason in inherited(claim, checker, result, unlisted).items():
-            statuses[key] = "inherited", reason
-    elif not _has_baseline(loaded, result) and claim.level != CONVENTION and not claim.statements:
-        reason = f"Nobody has recorded how it does on {result.device} with this torch."
-        statuses |= dict.fromkeys((failure.id for failure in unlisted), ("unreviewed", reason))
-    # The worst status decides. Within it, failures stand in order of size.
-    smallest = min(failures, key=lambda f: STATUSES.index(statuses[f.id][0]))
-    status, reason = statuses[smallest.id]
-    case = None if claim.cases is PLAIN else smallest.case.name
+
+def _observed_trigger(lead: Lead, claim: Claim, cases: Sequence[Case]) -> list[str]:
+    """For a fault that takes a claim's own steps: what sets its failing cases apart."""
+    failing = [symptom.scenario for symptom in lead.symptoms]
+    everywhere = [Scenario(case, failing[0].dtype).facts for case in cases]
+    conditions = []
+    for name in () if claim.random else ("mode", "affine", "track_running_stats", "case"):
+        levels = distinct(scenario.facts.level(name) for scenario in failing)
+        found = Condition(name, "=", tuple(levels))
+        if not all(map(found.holds, everywhere)):
+            conditions.append(found)
+    if lead.example.scenario.dtype != FACTORS["dtype"].levels[0] and claim.dtypes[1:]:
+        conditions.append(Condition("dtype", "=", (lead.example.scenario.dtype,)))
+    return in_order(conditions)
+
+
+def _settle_status(lead: Lead, claim: Claim, lab: Lab, loaded: LoadedSubject) -> None:
+    if lead.status != "known" and (entry := listed_cases.covering(lab, claim, lead)):
+        lead.status, lead.reason = "known", entry.reason
+    elif lead.status == "inherited" and loaded.subject.reviewed is None:
+        unlisted = f"torch's own kernel is wrong here, on {lab.device}."
+        lead.reason = lead.reason or unlisted
+    elif lead.status != "known":
+        excusable = claim.level != CONVENTION and not claim.statements
+        lead.status, lead.reason = "violated", ""
+        if excusable and not loaded.has_baseline(lab.device):
+            lead.status = "unreviewed"
+            lead.reason = f"Nobody has recorded how it does on {lab.device} with this torch."
+
+
+def _with_faults(
+    result: CheckResult, leads: list[Lead], claim: Claim, lab: Lab, loaded: LoadedSubject
+) -> CheckResult:
+    faults = [_fault(lead, claim, lab, loaded) for lead in leads]
+    worst, example = faults[0], leads[0].example
+    failures = [
+        FailedComparison(source.id, source.failure.kind, lead.status)
+        for lead in leads
+        for source in lead.sources
+    ]
+    smallest = SmallestFailure(
+        case=worst.case,
+        size=example.scenario.case.size,
+        stage=worst.stage,
+        message=worst.message,
+        expected=_plain(example.failure.expected),
+        actual=_plain(example.failure.actual),
+        bound=_plain(example.failure.bound),
+        script=worst.script,
+    )
     return replace(
         result,
-        status=status,
-        reason=reason,
-        failures=[FailedComparison(f.id, f.kind, statuses[f.id][0]) for f in failures],
-        traits=sorted(set.intersection(*(f.case.traits for f in failures))),
-        smallest=SmallestFailure(
-            case=smallest.case.name,
-            size=smallest.case.size,
-            stage=smallest.stage,
-            message=smallest.message,
-            expected=_plain(smallest.expected),
-            actual=_plain(smallest.actual),
-            bound=_plain(smallest.bound),
-            script=reproduction.script(claim.fault, checker, smallest, loaded.target),
-        ),
-        rerun=loaded.request.rerun(loaded.target, claim.name, result.execution, case),
+        status=worst.status,
+        reason=worst.reason,
+        failures=failures[:MOST_FAILURES],
+        traits=worst.trigger,
+        smallest=smallest,
+        rerun=worst.rerun,
+        faults=faults,
     )
 
 
-def _has_baseline(loaded: LoadedSubject, result: CheckResult) -> bool:
-    """Whether its failures on this device were recorded: by the project, or with --accept."""
-    versions = (loaded.subject.reviewed or {}).get(result.device)
-    if versions is not None and known.has_version(SpecifierSet(versions), torch.__version__):
-        return True
-    return any(
-        result.device in (entry.devices or ())
-        and known.has_version(entry.torch, torch.__version__)
-        and known.same_subject(entry.subject, result.subject)
-        for entry in loaded.known
+def _fault(lead: Lead, claim: Claim, lab: Lab, loaded: LoadedSubject) -> Fault:
+    example, scenario = lead.example, lead.example.scenario
+    where: tuple[str, str, str | None]
+    named = case_named(scenario.case.name)
+    if (
+        not example.claim
+        and named
+        and named.name == scenario.case.name
+        and scenario.case.data.kind == "tame"
+    ):
+        where = SWEEP, scenario.dtype, scenario.case.name
+    else:  # the case has data or steps that only its own claim can give it
+        source = lead.sources[0].scenario
+        where = claim.name, source.dtype, None if claim.cases is PLAIN else source.case.name
+    sizes = [size for s in (example, *lead.symptoms) if (size := s.steady_size) is not None]
+    return Fault(
+        status=lead.status,
+        reason=lead.reason,
+        level=example.level,
+        wrong=distinct(symptom.wrong for symptom in (example, *lead.symptoms)),
+        trigger=lead.trigger,
+        size=min(max(sizes), INFINITE) if sizes else None,
+        reach=None if lead.reach is None else min(lead.reach, INFINITE),
+        own_steps=example.claim is not None,
+        count=len(lead.sources),
+        kind=example.failure.kind,
+        stage=example.failure.stage,
+        origin=example.failure.origin,
+        case=scenario.case.name,
+        facts=scenario.facts,
+        message=example.failure.message,
+        rerun=loaded.request.rerun(
+            loaded.target, where[0], Execution(lab.device, where[1]), where[2]
+        ),
+        script=reproduction.script(lab, example, loaded.target),
     )
 
 

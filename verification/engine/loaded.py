@@ -1,13 +1,20 @@
 """A subject within one run: loaded on first use, and discovered once on each device."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
+import torch
+from packaging.specifiers import SpecifierSet
+
 from verification.claims import CATALOGUE
 from verification.common.errors import UsageError
-from verification.engine import known
+from verification.engine.known import entries
+from verification.engine.known.document import is_meant
+from verification.engine.known.pins import Pin, load_pins
+from verification.engine.lab import Lab
 from verification.reference.conventions import CONVENTIONS
 from verification.reference.precision import PRECISIONS
 from verification.results.execution import Execution
@@ -15,7 +22,7 @@ from verification.results.records import Behaviour, SubjectResult
 from verification.results.request import Request, constructor_arguments
 from verification.subjects import loader
 from verification.subjects.discover import features
-from verification.subjects.discover.discovery import Discovery, discover
+from verification.subjects.discover.discovery import Capabilities, Discovery, discover
 from verification.subjects.discover.find_call import CannotDrive
 from verification.subjects.drive.adapter import is_adapter
 from verification.subjects.drive.device import CPU, Device, devices_for
@@ -29,11 +36,15 @@ class LoadedSubject:
         target: str,
         request: Request,
         subject: Subject | None = None,
-        fatal_devices: Collection[str] = (),
+        fatal: Collection[Execution] = (),
+        on_case: Callable[[str], None] = lambda _: None,
+        importing: Callable[[], AbstractContextManager[None]] = nullcontext,
     ) -> None:
-        """On `fatal_devices` it has killed an earlier process, so they are not tried again."""
+        """The `fatal` executions have killed an earlier process, so they are not tried again."""
         self.target, self.request, self._given = target, request, subject
-        self._fatal_devices = fatal_devices
+        self._fatal, self._on_case = fatal, on_case
+        self._importing = importing
+        self._labs: dict[Device, Lab] = {}
         self._attempts: dict[Device, Discovery | CannotDrive] = {}
 
     @cached_property
@@ -41,7 +52,7 @@ class LoadedSubject:
         if self._given:
             return replace(self._given, name=self._given.name or self.target)
         try:
-            with controlled(self.request.threads):
+            with self._importing(), controlled(self.request.threads):
                 return loader.load(self.target, constructor_arguments(self.request.args))
         except UsageError as error:
             raise UsageError(f"{self.target}: {error}") from None
@@ -50,10 +61,44 @@ class LoadedSubject:
     def name(self) -> str:
         return str(self.subject.name)
 
+    @property
+    def _files(self) -> list[Path]:
+        return [Path(file) for file in (self.subject.known, self.request.known) if file]
+
     @cached_property
-    def known(self) -> list[known.Entry]:
-        files = filter(None, (self.subject.known, self.request.known))
-        return [entry for file in files for entry in known.load(Path(file), CATALOGUE)]
+    def known(self) -> list[entries.Entry]:
+        listed = (entry for file in self._files for entry in entries.load(file, CATALOGUE))
+        return [e for e in listed if is_meant(e.subject, self.name, self._other_targets)]
+
+    @cached_property
+    def pins(self) -> dict[str, Pin]:
+        """By device."""
+        listed = (pin for file in self._files for pin in load_pins(file))
+        return {p.device: p for p in listed if is_meant(p.subject, self.name, self._other_targets)}
+
+    @property
+    def _other_targets(self) -> list[str]:
+        return [target for target in self.request.targets if target != self.target]
+
+    def has_baseline(self, device: str) -> bool:
+        """Whether its failures on this device were recorded: by the project, or with --accept."""
+        if (reviewed := self.subject.reviewed) is None:
+            return True
+        if device in reviewed and entries.has_version(
+            SpecifierSet(reviewed[device]), torch.__version__
+        ):
+            return True
+        return any(e.devices and e.holds_on(device, torch.__version__) for e in self.known)
+
+    def lab(self, device: Device) -> Lab:
+        if device not in self._labs:
+            listed = [
+                entry for entry in self.known if entry.holds_on(device.name, torch.__version__)
+            ]
+            self._labs[device] = Lab(
+                self.discovery(device), device.name, self.request.seed, listed, self._on_case
+            )
+        return self._labs[device]
 
     def why_not_on(self, device: Device) -> str:
         """Why no claim applies on this device, if none does."""
@@ -62,7 +107,7 @@ class LoadedSubject:
         if not device.is_here or not isinstance(failed := self._attempt(device), CannotDrive):
             return ""
         elsewhere = self.discovery(device).probe
-        if device.type in self.subject.devices:
+        if device.type in self.subject.devices or device.name in self.pins:
             return ""
         if device.is_cpu and "cpu" not in self.request.devices:
             return f"it does not run on the CPU: {failed.cause}"
@@ -80,7 +125,8 @@ class LoadedSubject:
         raise UsageError(f"{self.target}: {own}")
 
     def _excluded_from(self, device: Device) -> str:
-        if self.subject.devices and device.type not in self.subject.devices:
+        declared = device.type in (self.subject.devices or [device.type])
+        if not declared and not (device.is_here and device.name in self.pins):
             return f"it is declared not to run on {device.type}"
         on_cpu_only = is_adapter(self.subject.layer) and not device.is_cpu
         return "an adapter runs on the CPU" if on_cpu_only else ""
@@ -92,18 +138,23 @@ class LoadedSubject:
             for device in devices_for(self.request.devices)
             if device.is_here
             and not self._excluded_from(device)
-            and device.name not in self._fatal_devices
+            and Execution(device.name) not in self._fatal
         ]
 
     def _attempt(self, device: Device) -> Discovery | CannotDrive:
         if device not in self._attempts:
             subject, wanted = self.subject, CONVENTIONS[self.request.convention]
             on_cpu = self._attempt(CPU) if CPU in self._devices and not device.is_cpu else None
+            pin = self.pins.get(device.name)
             try:
                 with controlled(self.request.threads, device):
                     found = discover(subject, wanted, device.type)
                 self._attempts[device] = replace(
-                    found, on_cpu=on_cpu if isinstance(on_cpu, Discovery) else None
+                    found,
+                    on_cpu=on_cpu if isinstance(on_cpu, Discovery) else None,
+                    fatal=[e.dtype for e in self._fatal if e.device == device.name],
+                    demanded=["float32", *self.request.dtypes],
+                    pinned=Capabilities(pin.ranks, pin.options) if pin else None,
                 )
             except CannotDrive as error:
                 self._attempts[device] = error
@@ -113,8 +164,9 @@ class LoadedSubject:
 
     def describe(self, execution: Execution | None = None) -> SubjectResult:
         """Its name; with an execution, also how it behaves there."""
-        _ = self.known  # a bad file is a usage error before any check runs
-        described = SubjectResult(self.name, self.target)
+        _ = self.known, self.pins  # a bad file is a usage error before any check runs
+        source = vars(self.subject.source) if self.subject.source else {}
+        described = SubjectResult(self.name, self.target, **source)
         if not execution or not (device := Device(execution.device)).is_here:
             return described
         if self.why_not_on(device):
@@ -124,5 +176,11 @@ class LoadedSubject:
             with controlled(self.request.threads, device):
                 ranks[execution.dtype] = discovery.ranks(PRECISIONS[execution.dtype])[0]
         lacks = features.summary(discovery.lacks)
-        behaviour = Behaviour(discovery.fingerprint, discovery.guesses(), ranks, lacks)
+        behaviour = Behaviour(
+            discovery.fingerprint,
+            discovery.guesses(),
+            ranks,
+            lacks,
+            features.options_of(discovery.lacks),
+        )
         return described.with_devices({device.name: behaviour})

@@ -24,23 +24,31 @@ def selected_claims(request: Request) -> list[Claim]:
         claim
         for claim in CATALOGUE.values()
         if any(fnmatchcase(claim.name, pattern) for pattern in patterns or ["*"])
-        and claim.level in (request.levels or [claim.level])
+        and (
+            not request.levels
+            or claim.level in request.levels
+            or (claim.sweeps and "accuracy" in request.levels)
+        )
     ]
 
 
 def checks_for(subjects: list[LoadedSubject], request: Request) -> list[Check]:
-    """Subjects vary fastest, so that each finds the oracle's work for the one before it."""
     devices = devices_for(request.devices)
     dtypes = [name for name in ALL if name in (request.dtypes or ALL)]
-    checks = [
-        Check(subject, Execution(device.name, dtype), claim)
-        for claim in selected_claims(request)
-        for dtype in (
-            [name for name in dtypes if name in claim.dtypes] if claim.dtypes else dtypes[:1]
-        )
-        for device in devices
-        for subject in subjects
-    ]
+    claims = selected_claims(request)
+    # What was asked for by name is never left to the sweep.
+    sweeps = any(claim.sweeps for claim in claims)
+    economy = sweeps and not (request.thorough or request.dtypes or request.cases)
+    checks = []
+    for claim in claims:
+        own = [name for name in dtypes if name in (claim.dtypes or ALL)]
+        once = not claim.dtypes or (claim.swept and economy)
+        checks += [
+            Check(subject, Execution(device.name, dtype), claim, once and not request.dtypes)
+            for dtype in own[: 1 if once else None]
+            for device in devices
+            for subject in subjects
+        ]
     if not checks:
         raise UsageError("no claim has that combination of name, level and dtype")
     return checks

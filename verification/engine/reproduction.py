@@ -8,16 +8,22 @@ from typing import Any
 import numpy as np
 import torch
 
+from verification.common.files import shown_path
+from verification.engine.lab import Lab
+from verification.engine.symptom import Symptom
 from verification.harness.checker import Checker
+from verification.harness.scenario import earlier_case
 from verification.harness.score import Failure
-from verification.reference.cases.layouts import strides_for
+from verification.reference.cases import Case
+from verification.reference.precision import Array
 from verification.subjects import bundled, function
 from verification.subjects.drive.placement import Placed, strided
 
 LONGEST_LITERAL = 130  # values
-MOST_STEPS = 40
+MOST_STEPS = 60
 IMPORTS = """import sys
 from collections.abc import Callable
+from copy import deepcopy
 from functools import partial
 from importlib import import_module
 from runpy import run_path
@@ -31,25 +37,28 @@ class Unscriptable(Exception):
     """No short script can show this failure."""
 
 
-def script(title: str, checker: Checker, failure: Failure, target: str) -> str | None:
-    if (
-        failure.reading is None
-        or not failure.reading.source
-        or not 0 < len(failure.lines) <= MOST_STEPS
-    ):
+def script(lab: Lab, symptom: Symptom, target: str) -> str | None:
+    """The failure is met once more, this time for its steps."""
+    scenario = symptom.scenario
+    failure = lab.score(scenario, symptom.claim).failures.get(symptom.failure.quantity)
+    if not (failure and failure.reading and failure.reading.source):
+        return None
+    if not 0 < len(failure.lines) <= MOST_STEPS:
         return None
     try:
-        return _Writer(checker, failure).write(title, target)
+        return _Writer(lab.checker(scenario.dtype, scenario.bound), scenario.case, failure).write(
+            target
+        )
     except Unscriptable:
         return None
 
 
 class _Writer:
-    def __init__(self, checker: Checker, failure: Failure) -> None:
-        self.checker, self.failure = checker, failure
+    def __init__(self, checker: Checker, case: Case, failure: Failure) -> None:
+        self.checker, self.case, self.failure = checker, case, failure
         self.helpers: dict[Any, str] = {}
 
-    def write(self, title: str, target: str) -> str:
+    def write(self, target: str) -> str:
         failure, checker = self.failure, self.checker
         assert failure.reading is not None
         steps = [
@@ -58,12 +67,12 @@ class _Writer:
         ]
         settings = [f"torch.set_num_threads({torch.get_num_threads()})"]
         settings += [] if torch.backends.cudnn.enabled else ["torch.backends.cudnn.enabled = False"]
-        if checker.device == "cpu":
+        if checker.device == "cpu" and self.case.deterministic:
             settings.append('torch.set_deterministic_debug_mode("warn")  # new memory holds NaN')
         builder = self.builder(checker.driver.subject.layer, target)
         index = ", ".join(map(str, failure.index))
         sections = [
-            f"# {title} ({failure.case.name}, {checker.precision.name}).\n{IMPORTS}",
+            f"# The case {self.case.name}, in {checker.precision.name}.\n{IMPORTS}",
             *self.helpers.values(),
             "\n".join([*builder, *settings, *steps]),
             f"got = {failure.reading.source}[{index}].item()\n"
@@ -90,27 +99,17 @@ class _Writer:
 
     def tensor(self, placed: Placed) -> str:
         values, where = self.values(placed), f"{placed.dtype}, {placed.device!r}"
-        if placed.layout == "contiguous":
+        if placed.is_plain:
             device = "" if placed.device == "cpu" else f", device={placed.device!r}"
             return f"torch.tensor({values}, dtype={placed.dtype}{device})"
-        strides, offset = strides_for(placed.values.shape, placed.layout)
+        strides, offset = placed.geometry
         return f"{self.quote(strided)}({values}, {strides}, {offset}, {where})"
 
     def values(self, placed: Placed) -> str:
-        values, batch = placed.values, self.checker.batch(self.failure.case)
-        if values.size > LONGEST_LITERAL and batch.recipe:
-            generator, arguments = batch.recipe
-            for index, generated in enumerate(generator(*arguments)):
-                source = f"{generator.__name__}{arguments}[{index}]"
-                if self.checker.driver.channel_axis != 1:
-                    generated, source = (
-                        np.moveaxis(generated, 1, -1),
-                        f"np.moveaxis({source}, 1, -1)",
-                    )
-                if np.array_equal(self.checker.precision.data.round(generated), values):
-                    self.quote(generator)
-                    return f"{source}.copy()"
-        if values.size > 40 * LONGEST_LITERAL or not np.isfinite(values).all():
+        values = placed.values
+        if values.size > LONGEST_LITERAL and (source := self.generated(values)):
+            return source
+        if values.size > 70 * LONGEST_LITERAL or not np.isfinite(values).all():
             raise Unscriptable
         # The shortest digits that give the same number in the tensor's dtype.
         narrow = values if placed.dtype == torch.float64 else values.astype(np.float32)
@@ -121,6 +120,24 @@ class _Writer:
             max_line_width=sys.maxsize,
             formatter={"all": str},
         ).replace("\n", "")
+
+    def generated(self, values: Array) -> str | None:
+        """An expression that draws these values, for one of the case's calls."""
+        checker, last = self.checker, self.checker.driver.channel_axis != 1
+        wanted = np.moveaxis(values, -1, 1) if last and values.ndim > 1 else values
+        cases = (
+            case for case in (self.case, earlier_case(self.case)) if case.shape == wanted.shape
+        )
+        recipes = (
+            r for case in cases for draw in (0, 1) for r in checker.batch(case, draw).recipes
+        )
+        for generator, arguments in recipes:
+            for index, drawn in enumerate(generator(*arguments)):
+                if (checker.precision.data.round(drawn) == wanted).all():
+                    source = f"{self.quote(generator)}{arguments}[{index}]"
+                    source = f"np.broadcast_to({source}, {wanted.shape})"
+                    return f"np.moveaxis({source}, 1, -1).copy()" if last else f"{source}.copy()"
+        return f"np.full({values.shape}, {float(values.flat[0])})" if np.ptp(values) == 0 else None
 
 
 def _import(thing: Any, target: str) -> list[str]:
@@ -138,17 +155,16 @@ def _import(thing: Any, target: str) -> list[str]:
     file = Path(module.__file__ or "")
     if module.__name__.startswith("target_"):  # the loader's name for a file that has none
         return [
-            f"sys.path.insert(0, {_shown(file.parent)!r})",
-            f"run_path({_shown(file)!r})[{name!r}]",
+            f"sys.path.insert(0, {shown_path(file.parent)!r})",
+            f"run_path({shown_path(file)!r})[{name!r}]",
         ]
     root = file.parents[module.__name__.count(".") + (file.stem == "__init__")]
     installed = root.name.endswith("-packages") or module.__name__.startswith("verification.")
-    path = [] if installed else [f"sys.path.insert(0, {_shown(root)!r})"]
+    path = [] if installed else [f"sys.path.insert(0, {shown_path(root)!r})"]
+    path += [f"sys.path.append({shown_path(file.parent)!r})"] * (
+        not installed and root != file.parent
+    )
     return [*path, f"import_module({module.__name__!r}).{name}"]
-
-
-def _shown(path: Path) -> str:
-    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
 def _without_unused_imports(source: str) -> str:

@@ -10,7 +10,9 @@ from torch.nn import functional
 class SoundKernel(torch.overrides.TorchFunctionMode):
     """Inside it, `F.batch_norm` is the plain formula in float64. It refuses what torch refuses."""
 
-    has_run = False
+    given: tuple[tuple[int, ...], tuple[int, ...]] | None = (
+        None  # the last input's shape and strides
+    )
 
     def __enter__(self) -> "SoundKernel":
         super().__enter__()
@@ -39,7 +41,7 @@ class SoundKernel(torch.overrides.TorchFunctionMode):
         momentum: float = 0.1,
         eps: float = 1e-5,
     ) -> Tensor:
-        self.has_run = True
+        self.given = tuple(input.shape), input.stride()
         copies = [None if t is None else t.clone() for t in (running_mean, running_var)]
         stock = functional.batch_norm(
             input, copies[0], copies[1], weight, bias, training, momentum, eps

@@ -1,29 +1,58 @@
 """What a claim is handed: a subject in one execution, and the score of its comparisons."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
+
+import torch
 
 from verification.harness.score import Score
 from verification.reference import oracle
 from verification.reference.cases import Batch, Case, batch_for
+from verification.reference.oracle import Expected
 from verification.reference.precision import PRECISIONS
+from verification.reference.sweep.factors import Bound
 from verification.results.execution import Execution
 from verification.subjects.discover import features
 from verification.subjects.discover.discovery import Discovery
 from verification.subjects.drive.device import Device
-from verification.subjects.drive.layer import Layer
+from verification.subjects.drive.layer import Layer, LayerError, Reading
 from verification.subjects.drive.torch_layer import TorchLayer
+
+Body = Callable[["Checker", Case], None]
 
 
 class Checker:
-    def __init__(
-        self, discovery: Discovery, execution: Execution, seed: int, strict: bool, score: Score
-    ) -> None:
-        self.discovery, self.execution, self.seed = discovery, execution, seed
+    def __init__(self, discovery: Discovery, execution: Execution, seed: int, bound: Bound) -> None:
+        self.discovery, self.execution, self.seed, self.bound = discovery, execution, seed, bound
         self.driver, self.precision = discovery.probe.driver, PRECISIONS[execution.dtype]
         self.device = Device(execution.device).type
-        self.strict = strict  # which of the oracle's two bounds applies
-        self.score, self.expect, self.require = score, score.expect, score.require
+        self.strict = bound == "accuracy"
+        self.score = Score()
+
+    def run(self, body: Body, case: Case) -> Score:
+        """The score of one case. An exception from the layer is a failure."""
+        self.score = Score()
+        torch.default_generator.manual_seed(self.seed)
+        deterministic = torch.get_deterministic_debug_mode()
+        try:
+            body(self, case)
+        except LayerError as error:
+            self.score.raised(error)
+        finally:
+            if not case.deterministic:
+                torch.set_deterministic_debug_mode(deterministic)
+        if not self.score.compared:
+            raise AssertionError(f"the claim compared nothing on {case.name}")
+        return self.score
+
+    def expect(self, reading: Reading, expected: Expected, layer: Layer | None = None) -> None:
+        self.score.expect(reading, expected, layer)
+
+    def require(
+        self, holds: object, quantity: str, message: str, stage: str = "", **values: Any
+    ) -> None:
+        self.score.require(holds, quantity, message, stage, **values)
 
     def has(self, *needed: str) -> bool:
         return not any(feature in self.discovery.lacks for feature in needed)
@@ -32,10 +61,10 @@ class Checker:
         return self.has(features.GRADIENTS) and (training or self.has(features.EVAL_WITH_GRAD))
 
     def batch(self, case: Case, draw: int = 0) -> Batch:
-        return batch_for(case.numbers, self.precision, self.seed, draw)
+        return batch_for(case.numbers, self.precision, self.seed, draw + 10 * case.draw)
 
     def arithmetic(self, case: Case) -> oracle.Arithmetic:
-        return oracle.Arithmetic(self.precision, self.strict, case.data.kind == "summable")
+        return oracle.Arithmetic(self.precision, self.strict, case.sums_exactly)
 
     def formula(self, case: Case) -> oracle.Formula:
         return replace(self.discovery.formula, **_settings(case))

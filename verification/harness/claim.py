@@ -5,17 +5,13 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-
-from verification.harness.checker import Checker
+from verification.harness.checker import Body
 from verification.harness.provisos import Proviso
-from verification.harness.score import Score
+from verification.harness.scenario import expect_scenario
 from verification.reference.cases import Case
 from verification.reference.precision import ALL
-from verification.results.execution import Execution
+from verification.reference.sweep.factors import Bound
 from verification.results.records import ClaimInfo, Kind, Level
-from verification.subjects.discover.discovery import Discovery
-from verification.subjects.drive.layer import LayerError
 
 MATHS: Level = "maths"
 ACCURACY: Level = "accuracy"
@@ -28,56 +24,51 @@ TORCH_DOCS = "the documentation of torch.nn.BatchNorm2d"
 TUTORIAL = "the tutorial"
 FIELD = "faults reported in public implementations"
 
-Body = Callable[[Checker, Case], None]
-
 
 @dataclass(frozen=True, eq=False)
 class Claim:
+    name: str
+    statement: str
     body: Body  # called once for each case
     topic: str
     level: Level
     cases: Sequence[Case]
-    fault: str  # the title of the finding when it fails
-    fix: str
-    effect: str  # what the fault does to a model
     source: str
-    # Later claims, topics and stages whose failure this one's failure accounts for.
-    explains: Collection[str] = ()
-    spreads: bool = True  # other claims meet the same circumstances, so they fail with it
+    statements: tuple[int, ...] = ()  # of the tutorial
+
+    # When it applies, and how it is run:
     needs: Collection[str] = ()  # features of the subject
     provided: Collection[Proviso] = ()
     dtypes: tuple[str, ...] = ALL
-    thin: int = 1  # dtypes after the subject's first run every `thin`-th case
-    statements: tuple[int, ...] = ()  # of the tutorial
+    swept: bool = False  # the sweep covers it in the other dtypes, so by default it runs in one
+    sweeps: bool = False  # it is the sweep, whose cases depend on the subject
+    random: bool = False  # its steps depend on the seed
     lenient: bool = False  # an accuracy claim that leaves rounding to the others
+
+    # How a failure is told:
+    fault: str = ""  # the title of the finding
+    effect: str = ""  # what the fault does to a model
+    fix: str = ""
+    about: Collection[str] = ()  # the triggers that these three fit; see results/findings.py
     kind: Kind | None = None  # of its finding, if the level does not say
+    rarity: int = 1  # how seldom an ordinary model meets the fault, from 0 to 4
+    # For a fault that no plain scenario shows: the claims, topics and stages that fail with it.
+    explains: Collection[str] = ()
 
     @property
-    def name(self) -> str:
-        return self.body.__name__
+    def is_scenario(self) -> bool:
+        return self.body is expect_scenario
 
-    def checker(self, discovery: Discovery, execution: Execution, seed: int) -> Checker:
-        strict = self.level == ACCURACY and not self.lenient
-        return Checker(discovery, execution, seed, strict, Score(self.cases is not PLAIN))
-
-    def run(self, checker: Checker, cases: Sequence[Case]) -> Score:
-        score = checker.score
-        for score.case in cases:
-            torch.default_generator.manual_seed(checker.seed)
-            before = score.comparisons
-            try:
-                self.body(checker, score.case)
-            except LayerError as error:
-                score.comparisons += 1
-                score.fail(error.doing, "raised", error.stage, str(error))
-            if score.comparisons == before:
-                raise AssertionError(f"{self.name} compared nothing on {score.case.name}")
-        return score
+    @property
+    def bound(self) -> Bound:
+        if self.level == ACCURACY:
+            return "range" if self.lenient else "accuracy"
+        return "accuracy" if self.sweeps else "maths"
 
     def describe(self) -> ClaimInfo:
         return ClaimInfo(
             name=self.name,
-            statement=" ".join((inspect.getdoc(self.body) or "").split()),
+            statement=self.statement,
             topic=self.topic,
             level=self.level,
             kind=self.kind or ("convention" if self.level == CONVENTION else "bug"),
@@ -85,9 +76,10 @@ class Claim:
             fix=self.fix,
             effect=self.effect,
             source=self.source,
-            spreads=self.spreads,
             explains=list(self.explains),
             statements=list(self.statements),
+            about=list(self.about),
+            rarity=self.rarity,
         )
 
 
@@ -100,20 +92,40 @@ class Topic:
     effect: str
     explains: Collection[str] = ()
     needs: Collection[str] = ()
-    spreads: bool = True
+    rarity: int = 1
     claims: list[Claim] = field(default_factory=list)
 
     def claim(
         self, level: Level, cases: Sequence[Case] = PLAIN, **fields: Any
     ) -> Callable[[Body], Claim]:
-        fields = {"source": self.source, "effect": self.effect, "spreads": self.spreads, **fields}
+        """A claim with steps of its own. The function's docstring is its statement."""
+
+        def register(body: Body) -> Claim:
+            statement = " ".join((inspect.getdoc(body) or "").split())
+            return self._add(body.__name__, statement, body, level, cases, fields)
+
+        return register
+
+    def scenarios(
+        self, name: str, statement: str, level: Level, cases: Sequence[Case] = (), **fields: Any
+    ) -> Claim:
+        """A claim whose cases are scenarios, in each of which all that it touches is judged."""
+        fields = {"swept": level == MATHS and "sweeps" not in fields, **fields}
+        return self._add(name, statement, expect_scenario, level, cases, fields)
+
+    def _add(
+        self,
+        name: str,
+        statement: str,
+        body: Body,
+        level: Level,
+        cases: Sequence[Case],
+        fields: Any,
+    ) -> Claim:
+        fields = {"source": self.source, "effect": self.effect, "rarity": self.rarity, **fields}
         fields["explains"] = (*self.explains, *fields.get("explains", ()))
         if level != CONVENTION:  # these two topics only put other claims together
             fields["explains"] += ("consequences", "history")
         fields["needs"] = (*self.needs, *fields.get("needs", ()))
-
-        def register(body: Body) -> Claim:
-            self.claims.append(Claim(body, self.name, level, cases, **fields))
-            return self.claims[-1]
-
-        return register
+        self.claims.append(Claim(name, statement, body, self.name, level, cases, **fields))
+        return self.claims[-1]

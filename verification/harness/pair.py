@@ -1,11 +1,12 @@
 """A layer and the oracle's model of it, stepped together."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
-from cachetools import LRUCache
 
 from verification.harness.checker import Checker
 from verification.reference import oracle
@@ -13,11 +14,9 @@ from verification.reference.cases import Case
 from verification.reference.conventions import ROLES, STATISTICS
 from verification.reference.precision import Array
 from verification.subjects.discover import features
-from verification.subjects.drive.layer import Layer, Reading, Run
+from verification.subjects.drive import paths
+from verification.subjects.drive.layer import Layer, LayerError, Reading, Run
 from verification.subjects.drive.torch_layer import TorchLayer
-
-# Subjects of one convention share the oracle's work on a case's first call.
-FIRST_STEPS: LRUCache[Any, oracle.Step] = LRUCache(6_000_000, lambda step: step.x.size + 400)
 
 
 class Pair:
@@ -29,7 +28,9 @@ class Pair:
         self.has_statistics = "track_running_stats" not in case.off and checker.has(
             features.RUNNING_STATS
         )
-        self.tracks = self.has_statistics
+        self.tracks, self.cumulative = self.has_statistics, options.get("momentum", 0) is None
+        self.settings: dict[str, float] = {}  # changed since it was built
+        self.steps = 0  # in training
         start = {role: checker.discovery.start(role) for role in ROLES}
         start |= {"weight": 1.0} if "affine" in case.off else {}
         start |= {"bias": 0.0} if {"affine", "bias"} & set(case.off) else {}
@@ -39,8 +40,6 @@ class Pair:
             self.state = replace(self.state, **{r: v for r, v in found.items() if v is not None})
         else:
             self.write(checker.batch(case).state)
-        self._first_state = None if fresh else self.state
-        self._start = tuple(None if role in layer.roles else start[role] for role in ROLES)
 
     @property
     def torch(self) -> TorchLayer:
@@ -63,7 +62,7 @@ class Pair:
         """Set the layer's eps or momentum attribute."""
         self.torch.set_attribute(name, self.checker.driver.argument(name, value))
         changes: dict[str, Any] = {name: value}
-        self.formula = replace(self.formula, **changes)
+        self.formula, self.settings = replace(self.formula, **changes), self.settings | changes
 
     def of(self, layer: Layer) -> "Pair":
         """The same model beside another layer, such as a copy."""
@@ -79,6 +78,7 @@ class Pair:
         grad: bool = False,
         x: Array | None = None,
         case: Case | None = None,
+        judged: bool = True,
         **how: Any,
     ) -> "Call":
         """One forward call on the case's batch. `grad` prepares for gradients, if it has any."""
@@ -87,19 +87,47 @@ class Pair:
         batch = self.checker.batch(case, draw)
         grad = grad and self.checker.differentiable(training)
         how = {"layout": case.x_layout, "requires_grad": grad, **how}
+        self.checker.score.calls.append(self._as_case(case, training, how))
         run = self.layer.run(batch.x if x is None else x, training, **how)
 
         setting = self.formula, self.arithmetic, training or not self.has_statistics
-        shared = x is None and case is self.case and self.state is self._first_state
-        key = batch, self._start, setting, self.checker.seed
-        step = FIRST_STEPS.get(key) if shared else None
-        if step is None:
-            step = oracle.call(batch.x if x is None else x, batch.dy, self.state, *setting)
-            if shared:
-                FIRST_STEPS[key] = step
-        if training and self.tracks:
-            self.state = step.next_state
-        return Call(self, case, run, step, batch.dy, grad)
+        predicted = partial(
+            oracle.call, batch.x if x is None else x, batch.dy, self.state, *setting
+        )
+        call = Call(self, case, run, batch.dy, grad, predicted)
+        self.steps += training
+        if training and self.tracks and (judged or not self._shows_statistics):
+            self.state = call.step.next_state
+        return call
+
+    @property
+    def _shows_statistics(self) -> bool:
+        return self.layer.roles.keys() >= set(STATISTICS)
+
+    def _as_case(self, case: Case, training: bool, how: dict[str, Any]) -> Case:
+        """The scenario that makes just this call."""
+        usual = "enable_grad" if training or how["requires_grad"] else "no_grad"
+        return case.but(
+            **self.settings,
+            training=training,
+            cumulative=self.cumulative,
+            grad_mode=how.get("grad_mode") or usual,
+            frozen=() if how["requires_grad"] else ("input",),
+            autocast=how.get("autocast") is not None,
+        )
+
+    def adopt_state(self) -> None:
+        """After a call that was not judged: go on from whatever it has left."""
+        if self._shows_statistics:
+            found = {role: self.layer.values(role) for role in STATISTICS}
+            if any(values.shape != self.state.weight.shape for values in found.values()):
+                raise LayerError("it", "has changed the shape of its statistics")
+            self.assume(found)
+
+    def counter(self) -> int:
+        """Its own count of training steps, if it has one; else ours."""
+        path = self.checker.has(features.COUNTER) and features.counter_of(self.torch)
+        return int(paths.get(self.torch.module, path)) if path else self.steps
 
     def predict(self, case: Case, x: Array | None = None) -> oracle.Step:
         """What a call on the case would give. Neither the layer nor the model moves."""
@@ -127,9 +155,13 @@ class Call:
     pair: Pair
     case: Case
     run: Run
-    step: oracle.Step
     dy: Array
     grad: bool
+    predicted: Callable[[], oracle.Step]
+
+    @cached_property
+    def step(self) -> oracle.Step:
+        return self.predicted()
 
     @property
     def output(self) -> Array:
@@ -140,7 +172,9 @@ class Call:
         self.pair.checker.expect(self.run.output, self.step.output, self.pair.layer)
 
     def backward(self, **how: Any) -> dict[str, Reading]:
-        return self.pair.layer.backward(self.run, self.dy, layout=self.case.dy_layout, **how)
+        return self.pair.layer.backward(
+            self.run, self.dy, layout=self.case.dy_layout, offset=self.case.dy_offset, **how
+        )
 
     def expect_gradients(self, *only: str, found: dict[str, Reading] | None = None) -> None:
         for name, reading in (found or self.backward()).items():

@@ -26,3 +26,37 @@ def output_stage(training: bool) -> str:
 
 def gradient_stage(training: bool) -> str:
     return TRAINING_GRADIENTS if training else EVAL_GRADIENTS
+
+
+# What a scenario judges, in the order in which it is judged.
+NUMBERS = (
+    "output",
+    "running_mean",
+    "running_var",
+    "input gradient",
+    "weight gradient",
+    "bias gradient",
+)
+GRADIENTS = NUMBERS[3:]
+DTYPE, COUNTER = "output dtype", "num_batches_tracked"
+# What else goes wrong in the same call when one of them does.
+SPOILS = {
+    "input": NUMBERS,
+    "output": (*NUMBERS, COUNTER),
+    "running_mean": (*NUMBERS[1:3], COUNTER),
+    "input gradient": GRADIENTS,
+    "weight gradient": NUMBERS[4:],
+}
+GROSS, DWARFING = 0.02, 50
+
+
+def dwarfs(size: float | None, other: float | None) -> bool:
+    """Whether an error is too large to be the effect of another. A yes-or-no one has no size."""
+    return size is not None and other is not None and other < GROSS and size > DWARFING * other
+
+
+def spoils(cause: str, effect: str) -> bool:
+    return effect == cause or effect in SPOILS.get(cause, ())
+
+
+FOREIGN_ORIGIN = "torch's own code"  # of an exception that passed no line of the user's

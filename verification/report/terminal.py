@@ -7,7 +7,8 @@ from verification.common.grouping import grouped
 from verification.report import wording
 from verification.results.records import Finding, Results, SubjectResult
 
-MOST_FINDINGS = 8  # a subject's new findings that are spelt out; the page has all
+# Of a subject's new findings, how many get their numbers, and their fix. The page has all.
+MOST_FINDINGS, MOST_SPELT_OUT = 8, 3
 MOST_GAPS = 3
 
 
@@ -21,6 +22,8 @@ def summary(results: Results, page: Path, brief: bool = False) -> list[str]:
         if foreign := next((f for f in subject.findings if f.claim == "is_a_batch_norm"), None):
             lines.append(f"  {foreign.title}: {foreign.message}.")
             continue
+        if about := "; ".join(filter(None, (wording.source(subject), wording.refusals(subject)))):
+            lines.append(f"  checked {about}")
         if not brief and subject.driven:
             lines += _behaviour(subject, results.convention)
         lines += [f"  {phrase}" for phrase in wording.unused_devices(checks)]
@@ -41,7 +44,8 @@ def summary(results: Results, page: Path, brief: bool = False) -> list[str]:
     optional = [phrase for asked_for, phrase in wording.gaps(results.checks) if not asked_for]
     if results.scope and results.scope.absent and not optional:
         optional = [f"not run on {', '.join(results.scope.absent)}: there is no such device here"]
-    lines += ["", *optional]
+    lines += [""] * (not brief)
+    lines += [*optional, *filter(None, [wording.sweep(results)])]
     limits = wording.coverage(results)
     if results.unfinished:
         lines.append(f"incomplete: {results.unfinished}")
@@ -87,11 +91,9 @@ def _findings(findings: list[Finding]) -> list[str]:
             f"  {number}. {finding.title} [{wording.KINDS[finding.kind]}: {finding.claim}]"
         )
         if number <= MOST_FINDINGS:
-            lines.append(f"     {finding.message}")
-        if len(new) <= 3:
-            lines += [f"     effect: {finding.effect}", f"     fix: {finding.fix}"]
-        if len(new) <= 3 or number == 1:
-            lines.append(f"     rerun: {finding.rerun}")
+            lines += [f"     {text}" for text in (finding.when, finding.message) if text]
+        if number <= MOST_SPELT_OUT:
+            lines += [f"     {key}: {getattr(finding, key)}" for key in ("effect", "fix", "rerun")]
     for finding in findings[len(new) :]:
         label = wording.words(finding.status) + " from torch" * (finding.status == "inherited")
         unreviewed = f"{finding.title} [{finding.claim} on {', '.join(finding.devices)}]"

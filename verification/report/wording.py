@@ -6,9 +6,11 @@ from typing import Any
 
 from verification.common.grouping import distinct, grouped
 from verification.reference.conventions import CONVENTIONS, INITIAL_STATE, momentum_argument
+from verification.results.findings import SWEEP
 from verification.results.records import (
     Behaviour,
     CheckResult,
+    Covered,
     Judged,
     Results,
     StatementResult,
@@ -40,13 +42,44 @@ def plural(count: int, noun: str) -> str:
 
 
 def coverage(results: Results) -> str:
-    """What the verdict is limited to, if it is."""
-    if (scope := results.scope) is None or scope.whole:
+    """What the verdict covers."""
+    if (scope := results.scope) is None:
         return ""
     names = ("claims", "cases", "levels", "devices", "dtypes")
     limits = [f"{name} {', '.join(values)}" for name in names if (values := getattr(scope, name))]
     limits += [f"{scope.selection} tests, as selected"] * bool(scope.selection)
-    return f"only {'; '.join(limits) or 'part of the catalogue'}"
+    narrowed = "" if scope.whole else f"only {'; '.join(limits) or 'part of the catalogue'}"
+    return ": ".join(filter(None, (narrowed, covered(scope.covered, len(results.claims)))))
+
+
+def covered(found: Covered, claims: int) -> str:
+    if not found.devices:
+        return "nothing was compared"
+    what = f"{found.claims} of {claims} claims" if found.claims else "statements"
+    dtypes = "all six dtype settings" if len(found.dtypes) == 6 else ", ".join(found.dtypes)
+    return f"{what} on {', '.join(found.devices)}" + f", in {dtypes}" * bool(dtypes)
+
+
+def source(subject: SubjectResult) -> str:
+    return f"{subject.file} (sha256 {subject.sha256[:12]})" if subject.sha256 else ""
+
+
+def refusals(subject: SubjectResult) -> str:
+    refused = [dtype for dtype, ranks in subject.ranks.items() if not ranks]
+    return f"does not take {', '.join(refused)}" if refused else ""
+
+
+def sweep(results: Results) -> str:
+    """How much the sweep covered."""
+    swept = grouped(
+        (c for c in results.checks if c.claim == SWEEP and c.cases), lambda c: c.subject
+    )
+    if not swept or results.scope is None or results.scope.cases:
+        return ""
+    fewest, *_, most = sorted([sum(c.cases or 0 for c in own) for own in swept.values()] * 2)
+    count = f"{fewest:,}" + f" to {most:,}" * (most > fewest)
+    depth = "and many of four" if results.scope.thorough else "and large sizes in pairs"
+    return f"swept: {count} scenarios a subject, for every three conditions together, {depth}"
 
 
 def differences(subject: SubjectResult, convention: str) -> list[str]:

@@ -6,28 +6,31 @@ from pathlib import Path
 import msgspec
 
 from verification.common.errors import UsageError
+from verification.common.files import write_whole
 from verification.reference.conventions import CONVENTIONS
 from verification.results.records import FORMAT, Results
 from verification.results.verdicts import concluded
 
 FILE = "conformance.json"
+LARGEST = 100 << 20
 ALWAYS_WRITTEN = {"format", "subjects", "checks", "claims", "strict", "convention", "unfinished"}
 
 
 def save(results: Results, path: Path) -> None:
-    partial = path.with_suffix(".partial")
-    partial.write_bytes(json.dumps(msgspec.to_builtins(results), allow_nan=False).encode() + b"\n")
-    partial.replace(path)
+    write_whole(path, json.dumps(msgspec.to_builtins(results), allow_nan=False).encode() + b"\n")
 
 
 def load(where: Path) -> Results:
     """The results in a folder or file. Verdicts are worked out afresh, never trusted."""
     path = where / FILE if where.is_dir() else where
     try:
-        found = json.loads(path.read_bytes(), parse_constant=int)  # int refuses NaN
+        with path.open("rb") as file:
+            if len(content := file.read(LARGEST + 1)) > LARGEST:
+                raise UsageError(f"{path} is larger than results may be, {LARGEST >> 20} MiB")
+        found = json.loads(content, parse_constant=int)  # int refuses NaN
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from error
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is cut off, or is not JSON: {error}") from error
     if not isinstance(found, dict) or not found.keys() >= ALWAYS_WRITTEN:
         raise UsageError(f"{path} is not a bnverify results file")
@@ -36,9 +39,9 @@ def load(where: Path) -> Results:
     try:
         results = msgspec.convert(found, Results)
         _check_consistent(results)
-    except (msgspec.ValidationError, ValueError) as error:
+        return concluded(results)
+    except (msgspec.ValidationError, ValueError, LookupError) as error:
         raise UsageError(f"{path} is damaged: {error}") from error
-    return concluded(results)
 
 
 def _check_consistent(results: Results) -> None:

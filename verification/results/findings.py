@@ -1,94 +1,163 @@
-"""Gather a subject's failed checks into findings: each root cause once, worst first."""
+"""Tell each cause as a finding: its title, trigger and fix come from what was seen to fail."""
 
 from verification.common.grouping import distinct
 from verification.reference.precision import ALL, HALF
-from verification.reference.stages import DOWNSTREAM
-from verification.results.records import CheckResult, ClaimInfo, Finding, SmallestFailure
-from verification.results.request import LEVELS
+from verification.reference.stages import GRADIENTS, NUMBERS
+from verification.reference.sweep.factors import SIZES, family_of
+from verification.reference.sweep.triggers import condition, holds, names_in, simplified, united
+from verification.results.causes import Sighting, causes, refines
+from verification.results.phrases import in_words
+from verification.results.records import STATUSES, CheckResult, ClaimInfo, Fault, Finding
 
-FAILED = ("violated", "unreviewed", "inherited", "known")
+SWEEP = "any_combination_is_right"
+MOST_ALTERNATIVES = 4
+# How seldom an ordinary model meets a condition, from 0 to 4. Any other counts as 1.
+RARITY = {
+    **dict.fromkeys(("mode", "rank"), 0),
+    **dict.fromkeys(("dtype", "data", "backward", "autocast", "deterministic"), 2),
+    **dict.fromkeys(("parameters", "statistics"), 3),
+}
+FAINT = 1e-3
 
 
 def findings_of(checks: list[CheckResult], catalogue: list[ClaimInfo]) -> list[Finding]:
-    claims = {claim.name: claim for claim in catalogue}
-    position = {name: index for index, name in enumerate(claims)}
-    failed = [check for check in checks if check.status in FAILED and check.smallest]
-    # The catalogue runs from cause to effect, so a cause is met before what it explains.
-    failed.sort(key=lambda c: (position[c.claim], ALL.index(c.dtype), _smallest(c).size))
-    groups: list[list[CheckResult]] = []
-    for check in failed:
-        group = next((group for group in groups if _explains(group, check, claims)), None)
-        if group is None:
-            groups.append([check])
-        else:
-            group.append(check)
-    for effect in list(groups):  # a claim may also name an earlier one as its effect
-        cause = next(
-            (g for g in groups if g is not effect and _names(g[0], effect[0], claims)), None
+    """The most harmful to an ordinary model first."""
+    groups = sorted(causes(checks, catalogue), key=_harm)
+    return [finding_for(group, catalogue) for group in groups]
+
+
+def _harm(group: list[Sighting]) -> tuple[int, int, bool]:
+    fault, claim = group[0].fault, group[0].claim
+    rarity = max((RARITY.get(condition(text).name, 1) for text in fault.trigger), default=0)
+    if fault.own_steps:
+        rarity = max(rarity, claim.rarity)
+    else:
+        faint = fault.reach is not None and fault.reach < FAINT
+        rarity = max(rarity, 2 * (fault.level != "maths")) + (faint and fault.level == "maths")
+    return STATUSES.index(fault.status), rarity, fault.level != "maths"
+
+
+def finding_for(group: list[Sighting], catalogue: list[ClaimInfo]) -> Finding:
+    root, alternatives = group[0], _alternatives(group)
+    fault, failing = root.fault, distinct(sighting.claim.name for sighting in group)
+    # Poor arithmetic is told by its worst result, so that no NaN hides behind a rounding.
+    lost = (s.fault for s in group if s.fault.kind == "not_finite" and s.fault.level == "accuracy")
+    shown = next(lost, fault) if fault.level == "accuracy" else fault
+    advice = root.claim if fault.own_steps else _fitting_claim(fault, catalogue)
+    general = next((claim for claim in catalogue if claim.name == SWEEP), root.claim)
+    confirmed = advice is not None and advice.name in failing
+    names = set(names_in(fault.trigger))
+    nearest = (c for c in catalogue if c.name in failing and (c is general or names & set(c.about)))
+    claim = advice if advice and confirmed else next(nearest, root.claim)
+    title, effect, fix = claim.fault, (advice or general).effect, (advice or general).fix
+    if fault.origin:
+        doing, _, exception = fault.wrong[0].partition(" raises ")
+        title = f"It raises {exception} in {doing}".replace(
+            "in the constructor", "when it is built"
         )
-        if cause is not None:
-            cause += effect
-            groups.remove(effect)
-    findings = [_finding(group, claims[group[0].claim]) for group in groups]
-    return sorted(findings, key=_severity)
-
-
-def _smallest(check: CheckResult) -> SmallestFailure:
-    assert check.smallest is not None
-    return check.smallest
-
-
-def _severity(finding: Finding) -> tuple[int, bool, int]:
-    return FAILED.index(finding.status), finding.kind == "convention", LEVELS.index(finding.level)
-
-
-def _names(cause: CheckResult, effect: CheckResult, claims: dict[str, ClaimInfo]) -> bool:
-    return _listed_alike(cause, effect) and effect.claim in claims[cause.claim].explains
-
-
-def _listed_alike(first: CheckResult, second: CheckResult) -> bool:
-    """A known deviation must not swallow a new one, nor one with another reason."""
-    return (first.status, first.reason) == (second.status, second.reason)
-
-
-def _explains(group: list[CheckResult], check: CheckResult, claims: dict[str, ClaimInfo]) -> bool:
-    root, claim = group[0], claims[check.claim]
-    if not _listed_alike(root, check):
-        return False
-    if any(member.claim == check.claim for member in group):
-        return True
-    if root.dtype in HALF and check.dtype not in HALF:
-        return False
-    cause, stage = claims[root.claim], _smallest(check).stage
-    # A convention that was measured, and so has no stage, is a choice of its own.
-    topic = claim.topic if stage or claim.level != "convention" else None
-    if {claim.name, topic, stage} & set(cause.explains):
-        return True
-    # A fault seen only on strided input, say, cannot explain a failure on contiguous input.
-    reaches = stage in DOWNSTREAM.get(_smallest(root).stage, ())
-    same_circumstances = set(root.traits or ()) <= set(check.traits or ())
-    # Poor accuracy stays within the other levels' bounds, so it explains nothing there.
-    only_rounding = cause.level == "accuracy" and claim.level != "accuracy"
-    return cause.spreads and reaches and same_circumstances and not only_rounding
-
-
-def _finding(group: list[CheckResult], claim: ClaimInfo) -> Finding:
-    root = group[0]
-    own = [check for check in group if check.claim == root.claim]
+        effect, fix = "A model that meets these conditions stops.", f"Start at {fault.origin}"
+    elif not confirmed:
+        title = _title(fault)
+    own = [s.check for s in group if s.claim is claim] or [root.check]
     return Finding(
         claim=claim.name,
-        title=claim.fault,
-        kind=claim.kind,
-        level=claim.level,
-        status=root.status,
-        reason=root.reason,
-        case=_smallest(root).case,
-        message=_smallest(root).message,
-        effect=claim.effect,
-        fix=claim.fix,
-        rerun=root.rerun,
+        title=title,
+        kind=claim.kind
+        if fault.own_steps and not fault.origin
+        else "convention"
+        if fault.level == "convention" and not fault.origin
+        else "bug",
+        level=fault.level,
+        status=fault.status,
+        reason=fault.reason,
+        case=shown.case,
+        message=shown.message,
+        effect=effect,
+        fix=fix,
+        rerun=shown.rerun,
         devices=distinct(check.device for check in own),
-        dtypes=distinct(check.dtype for check in own),
-        also_fails=distinct(check.claim for check in group if check not in own),
-        script=next(filter(None, (_smallest(check).script for check in group)), None),
+        dtypes=sorted({s.check.dtype for s in group}, key=ALL.index),
+        also_fails=[name for name in failing if name != claim.name],
+        script=shown.script or next(filter(None, (s.fault.script for s in group)), None),
+        trigger=_joined(alternatives),
+        when=in_words(alternatives, exact=not fault.own_steps and fault.level == "maths"),
+        wrong=fault.wrong[0],
+        origin=fault.origin,
     )
+
+
+def _alternatives(group: list[Sighting]) -> list[list[str]]:
+    """The triggers of its cause: those that tell of a place which no other does."""
+    root, kept = group[0], [group[0].fault]
+    for sighting in group:
+        fault = sighting.fault
+        same = fault.own_steps == root.fault.own_steps and fault.level == root.fault.level
+        if root.fault.own_steps:
+            same = same and sighting.claim is root.claim
+        elif fault.level != "accuracy":
+            wrong = {fault.wrong[0], root.fault.wrong[0]}
+            same = same and (len(wrong) == 1 or wrong <= set(GRADIENTS))
+        if not same or any(_takes_in(other, fault) for other in kept):
+            continue
+        kept = [*(other for other in kept if not _takes_in(fault, other)), fault]
+    return simplified(fault.trigger for fault in kept)[:MOST_ALTERNATIVES]
+
+
+def _takes_in(wide: Fault, narrow: Fault) -> bool:
+    strictly_wider = united(wide.trigger, narrow.trigger) == narrow.trigger != wide.trigger
+    aside = len(narrow.trigger) > len(wide.trigger) and refines(narrow, wide)
+    return (holds(wide.trigger, narrow.facts) or aside) and not strictly_wider
+
+
+def _joined(alternatives: list[list[str]]) -> list[str]:
+    common = [text for text in alternatives[0] if all(text in other for other in alternatives)]
+    rest = [" and ".join(t for t in trigger if t not in common) for trigger in alternatives]
+    return common + [" or ".join(rest)] * all(rest)
+
+
+def _title(fault: Fault) -> str:
+    name = fault.wrong[0].replace("_mean", " mean").replace("_var", " variance")
+    if fault.kind == "raised":
+        return f"Its {name} gives no usable result"
+    if name in ("input", "upstream gradient"):
+        return f"It overwrites its {name}"
+    if fault.level == "accuracy" and fault.wrong[0] in NUMBERS:
+        return f"The {name} loses more digits than it need"
+    return f"The {name} is {'not finite' if fault.kind == 'not_finite' else 'wrong'}"
+
+
+def _fitting_claim(fault: Fault, catalogue: list[ClaimInfo]) -> ClaimInfo | None:
+    """The claim that is about just what the trigger names, if one is."""
+    keys = _keys(fault)
+    return next((claim for key in keys for claim in catalogue if key in claim.about), None)
+
+
+def _keys(fault: Fault) -> list[str]:
+    wrong, conditions = fault.wrong[0], {c.name: c for c in map(condition, fault.trigger)}
+    stage = " in backward" * ("gradient" in fault.stage)
+    if wrong not in NUMBERS and fault.kind != "raised":
+        return [wrong]
+    if fault.level == "accuracy":
+        data = conditions["data"].values if "data" in conditions else ()
+        in_half = fault.facts.level("dtype") in HALF
+        long = ["long sums"] * ("count" in conditions and not in_half and "constant" not in data)
+        return [
+            *["autocast"] * ("autocast" in conditions),
+            *long,
+            *data,
+            *[f"half{stage}"] * in_half,
+        ]
+    special = [c for name, c in conditions.items() if name not in ("mode", "rank", "data")]
+    if not special:
+        return (
+            []
+            if "rank" in conditions and len(conditions["rank"].values) == 1
+            else [f"{fault.facts.level('mode')} {wrong}"]
+        )
+    if any(
+        c.name in SIZES and (c.operator, c.values, c.modulus) == ("=", ("1",), 0) for c in special
+    ):
+        return ["size 1"] * all(family_of(c.name) in ("size", "layout") for c in special)
+    if len({family_of(c.name) or c.name for c in special}) > 1:
+        return []
+    return [f"{special[0].name}={special[0].values[0]}", special[0].name + stage, special[0].name]

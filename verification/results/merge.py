@@ -34,6 +34,10 @@ def merge(runs: list[Results]) -> Results:
         lambda s: (s.id, s.subject, s.device, s.experiment),
     )
     same_subjects = grouped((s for run in runs for s in run.subjects), lambda s: s.name)
+    for name, same in same_subjects.items():
+        if len(codes := {s.sha256[:12]: s.file for s in same if s.sha256}) > 1:
+            both = " and ".join(f"{file} with sha256 {digest}" for digest, file in codes.items())
+            raise UsageError(f"the runs checked different code as {name}: {both}")
     same_claims = grouped((claim for run in runs for claim in run.claims), lambda c: c.name)
     environments = [e for run in runs for e in (run.environment, *run.other_environments) if e]
     environment, *others = _distinct(environments) or [{}]
@@ -81,13 +85,18 @@ def _merged_scope(scopes: list[Scope | None], checks: list[CheckResult]) -> Scop
         whole=any(scope.whole for scope in given),
         selection=given[0].selection if all(scope.selection for scope in given) else "",
         absent=distinct(name for scope in given for name in scope.absent if name not in ran),
+        thorough=all(scope.thorough for scope in given),
         **filters,
     )
 
 
 def merged_subject(same: list[SubjectResult]) -> SubjectResult:
-    same = sorted(same, key=lambda subject: (not subject.driven, -len(subject.findings)))
+    same = sorted(
+        same, key=lambda subject: (not subject.driven, not subject.sha256, -len(subject.findings))
+    )
     on_devices = grouped((pair for s in same for pair in s.devices.items()), lambda pair: pair[0])
+    findings = grouped((f for s in same for f in s.findings), lambda f: (f.claim, f.status))
+    same[0] = replace(same[0], findings=[first for first, *_ in findings.values()])
     if not on_devices:
         return replace(same[0], ranks=_merged_ranks(same))
     devices = {}

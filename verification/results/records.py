@@ -6,10 +6,12 @@ from msgspec import Struct, field
 from msgspec.structs import asdict, replace
 
 from verification.reference.conventions import Fingerprint
+from verification.reference.sweep.factors import Facts
 from verification.results.execution import Execution
 from verification.results.request import Request
 
 FORMAT = 1
+INFINITE = 1e99  # strict JSON has no infinity
 # Worst first.
 Status = Literal[
     "violated",
@@ -42,9 +44,11 @@ class ClaimInfo(Struct, frozen=True):
     fix: str
     effect: str
     source: str
-    spreads: bool
     explains: list[str]
     statements: list[int]
+    about: list[str] = []
+    rarity: int = 1
+    spreads: bool = False  # as release 0.1.0 recorded it
 
 
 class FailedComparison(Struct, frozen=True):
@@ -64,6 +68,29 @@ class SmallestFailure(Struct, frozen=True):
     script: str | None
 
 
+class Fault(Struct, frozen=True):
+    """Those of a check's failures that have one trigger and one first wrong quantity."""
+
+    status: Status
+    reason: str
+    level: Level
+    wrong: list[str]  # the first wrong quantity, then those that go wrong with it
+    trigger: list[str]
+    size: float | None  # of the largest error, relative to the values
+    reach: float | None  # of the error in the example, with the data that shows it best
+    own_steps: bool  # it takes the claim's own steps: no plain scenario shows it
+    count: int  # of failed comparisons
+    # The example, which is shrunk if it is a plain scenario:
+    kind: str
+    stage: str
+    origin: str
+    case: str
+    facts: Facts
+    message: str
+    rerun: str
+    script: str | None
+
+
 class CheckResult(Struct, frozen=True, omit_defaults=True):
     subject: str
     claim: str
@@ -79,6 +106,7 @@ class CheckResult(Struct, frozen=True, omit_defaults=True):
     traits: list[str] | None = None
     smallest: SmallestFailure | None = None
     rerun: str = ""
+    faults: list[Fault] = []
 
     @property
     def execution(self) -> Execution:
@@ -107,6 +135,18 @@ class Finding(Struct, frozen=True):
     dtypes: list[str]
     also_fails: list[str]
     script: str | None
+    trigger: list[str] = []
+    when: str = ""  # the trigger in words
+    wrong: str = ""
+    origin: str = ""  # of an exception: the line of the user's code
+
+
+class Covered(Struct, frozen=True):
+    """What was really compared."""
+
+    claims: int = 0  # how many
+    devices: tuple[str, ...] = ()
+    dtypes: tuple[str, ...] = ()
 
 
 class Behaviour(Struct, frozen=True):
@@ -116,11 +156,14 @@ class Behaviour(Struct, frozen=True):
     driven: dict[str, str]
     ranks: dict[str, list[int]]  # by dtype setting
     lacks: list[str]
+    options: list[str]
 
 
 class SubjectResult(Struct, frozen=True):
     name: str
     target: str
+    file: str = ""
+    sha256: str = ""  # of its source
     # These four repeat the first of `devices`.
     fingerprint: Fingerprint = field(default_factory=Fingerprint)
     driven: dict[str, str] = {}
@@ -130,10 +173,12 @@ class SubjectResult(Struct, frozen=True):
     verdict: Verdict = "incomplete"
     counts: dict[Status, int] = {}
     findings: list[Finding] = []
+    covered: Covered = Covered()
 
     def with_devices(self, devices: dict[str, Behaviour]) -> "SubjectResult":
         ordered = {name: devices[name] for name in sorted(devices, key=lambda n: (n != "cpu", n))}
-        return replace(self, devices=ordered, **asdict(next(iter(ordered.values()))))
+        first = asdict(next(iter(ordered.values())))
+        return replace(self, devices=ordered, **{k: v for k, v in first.items() if k != "options"})
 
 
 class StatementResult(Struct, frozen=True, omit_defaults=True):
@@ -212,11 +257,17 @@ class Scope(Struct, frozen=True):
     dtypes: list[str] = []
     selection: str = ""  # how many of the suite's tests pytest selected, if not all
     absent: list[str] = []  # devices that are not here
+    thorough: bool = False
+    covered: Covered = Covered()
+
+    @property
+    def picks_claims(self) -> bool:
+        return bool(self.claims or self.cases or self.selection)
 
     @classmethod
     def of(cls, request: Request, selection: str, absent: list[str]) -> "Scope":
         filters = request.claims, request.cases, request.levels, request.devices, request.dtypes
-        return cls(not (selection or any(filters)), *filters, selection, absent)
+        return cls(not (selection or any(filters)), *filters, selection, absent, request.thorough)
 
 
 class Results(Struct, frozen=True):

@@ -29,6 +29,7 @@ class Request:
     convention: str = "torch"
     known: str | None = None
     strict: bool = False
+    thorough: bool = False
     threads: int = 1
     seed: int = 0
 

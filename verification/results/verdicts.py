@@ -6,8 +6,19 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
+from verification.common.grouping import distinct
+from verification.reference.precision import ALL
 from verification.results.findings import findings_of
-from verification.results.records import STATUSES, Judged, Results, SubjectResult, Verdict
+from verification.results.records import (
+    STATUSES,
+    CheckResult,
+    Covered,
+    Fault,
+    Judged,
+    Results,
+    SubjectResult,
+    Verdict,
+)
 
 EXIT_STATUS: dict[Verdict, int] = {
     "deviates": 1,
@@ -16,7 +27,7 @@ EXIT_STATUS: dict[Verdict, int] = {
     "conforms": 0,
 }
 EXCEPTIONS = {"known", "inherited", "unreviewed"}
-J = TypeVar("J", bound=Judged)
+J = TypeVar("J", bound=Judged | Fault)
 
 
 def fails_gate(result: Judged, strict: bool) -> bool:
@@ -43,7 +54,8 @@ def verdict_of(results: Sequence[Judged], strict: bool) -> Verdict:
         return "deviates"
     if any(map(is_missing, results)) or is_idle(results):
         return "incomplete"
-    excepted = any(result.status in EXCEPTIONS for result in results)
+    faults = (fault for r in results if isinstance(r, CheckResult) for fault in r.faults)
+    excepted = any(result.status in EXCEPTIONS for result in results) or any(faults)
     return "conforms_with_exceptions" if excepted else "conforms"
 
 
@@ -64,15 +76,34 @@ def concluded(results: Results) -> Results:
     verdicts = [subject.verdict for subject in subjects]
     if results.unfinished or not verdicts:
         verdicts.append("incomplete")
-    return replace(results, subjects=subjects, verdict=min(verdicts, key=list(EXIT_STATUS).index))
+    scope = results.scope and replace(
+        results.scope, covered=_covered([*results.checks, *results.statements])
+    )
+    verdict = min(verdicts, key=list(EXIT_STATUS).index)
+    return replace(results, subjects=subjects, verdict=verdict, scope=scope)
 
 
 def _concluded(subject: SubjectResult, results: Results) -> SubjectResult:
     checks = results.checks_of(subject)
     counts = Counter(check.status for check in checks)
+    # Checks of release 0.1.0 have no faults to work findings out from, so theirs stay as stored.
+    old = {(check.claim, check.status) for check in checks if check.smallest and not check.faults}
+    stored = [finding for finding in subject.findings if (finding.claim, finding.status) in old]
     return replace(
         subject,
         counts={status: counts[status] for status in STATUSES if counts[status]},
-        findings=findings_of(checks, results.claims),
+        findings=stored + findings_of(checks, results.claims),
+        covered=_covered(results.judged(subject)),
         verdict=verdict_of(results.judged(subject), results.strict),
+    )
+
+
+def _covered(results: list[Judged]) -> Covered:
+    ran = [r for r in results if r.status not in ("not_applicable", "not_run", "crashed", "error")]
+    checks = [result for result in ran if isinstance(result, CheckResult)]
+    dtypes = {check.dtype for check in checks}
+    return Covered(
+        len({check.claim for check in checks}),
+        tuple(distinct(result.device for result in ran)),
+        tuple(dtype for dtype in ALL if dtype in dtypes),
     )

@@ -7,20 +7,24 @@ from pathlib import Path
 import msgspec
 
 from verification.results.events import Step
+from verification.results.execution import Execution
 from verification.results.request import Request
 
 VARIABLE = "BNVERIFY_HANDOVER"  # holds the file's path
+HEARTBEAT = "heartbeat"  # in the folder: overwritten with the name of each case that starts
 
 
 class Handover(msgspec.Struct, frozen=True):
     request: Request
+    targets: list[str] | None = None  # those that this process is to check, if not all
+    folder: str = ""  # shared with the supervisor
     settled: frozenset[Step] = frozenset()  # by an earlier process
     lost: frozenset[Step] = frozenset()
 
-    def fatal_devices(self, target: str) -> set[str]:
-        """Those on which discovering this target ended a process."""
+    def fatal(self, target: str) -> set[Execution]:
+        """Those in which merely discovering or probing this target ended a process."""
         steps = (s for s in self.lost if s.target == target and not (s.claim or s.statement))
-        return {s.execution.device for s in steps if s.execution and not s.execution.dtype}
+        return {step.execution for step in steps if step.execution}
 
     def save(self, path: Path) -> None:
         path.write_text(json.dumps(msgspec.to_builtins(self)))

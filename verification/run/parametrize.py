@@ -1,6 +1,5 @@
 """Checks as pytest tests, in this suite or in a user's own."""
 
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import pytest
 
 from verification.common.errors import UsageError
+from verification.common.grouping import distinct
 from verification.engine.check import Check
 from verification.engine.loaded import LoadedSubject
 from verification.engine.plan import checks_for
@@ -17,6 +17,7 @@ from verification.results.records import Judged
 from verification.results.request import Request, slug
 from verification.results.verdicts import fails_gate, is_missing
 from verification.subjects import loader
+from verification.subjects.drive.device import devices_for
 
 
 def item_id(step: Step) -> str:
@@ -50,23 +51,45 @@ def parametrize_with_claims(
     if not subjects:
         raise UsageError("parametrize_with_claims needs a subject")
     request = Request(
-        [], convention=convention, known=str(known) if known else None, strict=strict, seed=seed
+        list(map(_target, subjects)),
+        convention=convention,
+        known=str(known) if known else None,
+        strict=strict,
+        seed=seed,
     )
-    loaded = [_loaded(subject, request) for subject in subjects]
+    loaded = [
+        LoadedSubject(target, request, None if isinstance(given, str) else loader.as_subject(given))
+        for target, given in zip(request.targets, subjects, strict=True)
+    ]
     for subject in loaded:
-        _ = subject.known  # a bad file stops collection, instead of failing every test
+        _ = (
+            subject.known,
+            subject.pins,
+        )  # a bad file stops collection, instead of failing every test
     checks = checks_for(loaded, request)
-    bodies: list[Callable[[], None]] = [partial(_run, check, strict) for check in checks]
-    return pytest.mark.parametrize("check", bodies, ids=[item_id(check.step) for check in checks])
+    bodies = [
+        pytest.param(partial(_run, check, strict), id=item_id(check.step)) for check in checks
+    ]
+    bodies += [
+        pytest.param(partial(_runs_here, subject), id=f"runs_here-{slug(subject.target)}")
+        for subject in loaded
+    ]
+    return pytest.mark.parametrize("check", bodies)
+
+
+def _runs_here(loaded: LoadedSubject) -> None:
+    """Skipped tests leave pytest green, so this one fails if all of a subject's are skipped."""
+    reasons = [loaded.why_not_on(d) if d.is_here else d.absence for d in devices_for([])]
+    if all(reasons):
+        pytest.fail(f"nothing was compared: {'; '.join(distinct(reasons))}", pytrace=False)
 
 
 def _run(check: Check, strict: bool) -> None:
     conclude(check.run(), strict)
 
 
-def _loaded(given: Any, request: Request) -> LoadedSubject:
+def _target(given: Any) -> str:
     if isinstance(given, str):
-        return LoadedSubject(given, request)
+        return given
     named = getattr(given, "layer", given)
-    target = f"{getattr(named, '__module__', '')}:{getattr(named, '__qualname__', 'subject')}"
-    return LoadedSubject(target, request, loader.as_subject(given))
+    return f"{getattr(named, '__module__', '')}:{getattr(named, '__qualname__', 'subject')}"

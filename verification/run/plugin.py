@@ -1,10 +1,12 @@
 """Under plain `pytest`, write the report. The checkout's conftest.py loads this plugin."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
+from verification.common.errors import UsageError
 from verification.report import folder
 from verification.report.terminal import summary
 from verification.results.events import Ended, Event, Planned
@@ -24,9 +26,13 @@ class Reporter(Relay):
 
     def record(self, event: Event) -> None:
         if isinstance(event, Planned) and not self.recorder.plan:
-            folder.invalidate(self.out)
+            try:
+                folder.invalidate(self.out)
+            except UsageError as error:
+                self.lines = [str(error)]
+                pytest.exit(str(error), 2)
         self.recorder.add(event)
-        if isinstance(event, Ended) and not self.recorder.pending:
+        if isinstance(event, Ended) and self.recorder.is_finished:
             self.write(None)  # now, since the unit tests that follow take minutes
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
@@ -37,7 +43,8 @@ class Reporter(Relay):
             self.write("the run was interrupted" if interrupted else None)
             return
         if not (page := self.out / folder.PAGE).exists():
-            folder.write_checks(Results(), self.out)
+            with suppress(UsageError):
+                folder.write_checks(Results(), self.out)
         self.lines = [f"No claim or statement ran, so nothing is new in the report: {page}"]
 
     def write(self, unfinished: str | None) -> None:
@@ -54,7 +61,7 @@ def pytest_itemcollected(item: pytest.Item) -> None:
     """Let -k find a claim by the names in its statement, such as track_running_stats."""
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
     if claim := getattr(parameters.get("check"), "claim", None):
-        item.extra_keyword_matches.update(IDENTIFIER.findall(claim.body.__doc__))
+        item.extra_keyword_matches.update(IDENTIFIER.findall(claim.statement))
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -1,15 +1,12 @@
-"""What the fork server imports. Nothing else may import this: it changes how the process ends."""
+"""Import the suite, and torch, in a process that does nothing but check."""
 
-import atexit
 import gc
-import os
 import signal
 from importlib import import_module
 
-signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C during the imports needs no traceback
+gc.disable()  # each collection would walk all of torch
 import_module("verification.run.session")
-
-gc.freeze()  # or each collection walks all of torch
+gc.freeze()
 gc.set_threshold(50_000)
-# Whoever reads the command's output waits for this process too, and torch is slow to tear down.
-atexit.register(os._exit, 0)
+gc.enable()
+signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a stop lets clean-up run

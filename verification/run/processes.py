@@ -2,26 +2,32 @@
 
 import multiprocessing
 import os
-import signal
+import subprocess
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from multiprocessing.process import BaseProcess
+from subprocess import DEVNULL, PIPE
 from typing import Any
 
-import psutil
-
 from verification.common.isolation import environment
+from verification.run import guardian
 
 # Windows cannot fork, and on macOS a process that has loaded torch cannot do so safely.
 FORKS = sys.platform == "linux" and "forkserver" in multiprocessing.get_all_start_methods()
 CONTEXT: Any = multiprocessing.get_context("forkserver" if FORKS else "spawn")
 ENVIRONMENT = {
     "PYTHONSAFEPATH": "1",  # a numpy.py in the user's folder must not shadow NumPy
+    "OPENBLAS_NUM_THREADS": "1",  # its idle threads spin, and the oracle has no use for them
     # Have glibc reuse large blocks: faulting fresh pages in doubles the cost of the large cases.
     "MALLOC_MMAP_THRESHOLD_": str(2**25),
     "MALLOC_TRIM_THRESHOLD_": str(2**29),
 }
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def warm_up() -> None:
@@ -29,34 +35,51 @@ def warm_up() -> None:
     if FORKS:
         from multiprocessing import forkserver
 
-        CONTEXT.set_forkserver_preload(["verification.run.preloaded"])
+        CONTEXT.set_forkserver_preload(["verification.run.server"])
         with environment(ENVIRONMENT):
             forkserver.ensure_running()
 
 
-def start(function: Callable[..., None], *arguments: Any) -> BaseProcess:
-    child: BaseProcess = CONTEXT.Process(target=function, args=arguments)
+@dataclass
+class Child:
+    process: BaseProcess
+    is_busy: bool = False  # in the middle of the user's code
+
+
+@contextmanager
+def started(
+    function: Callable[..., None], arguments: tuple[Any, ...], preloaded: bool
+) -> Iterator[Child]:
+    """A child that ends, with all that it starts, when the block or this process does.
+
+    One that only directs pytest-xdist's workers has no use for a preloaded torch.
+    """
+    if preloaded:
+        warm_up()
+    can_fork = FORKS and "torch" not in sys.modules  # it then need not import pytest again
+    context: Any = (
+        CONTEXT if preloaded else multiprocessing.get_context("fork" if can_fork else "spawn")
+    )
+    child = Child(process := context.Process(target=function, args=arguments))
     with environment(ENVIRONMENT):
-        child.start()
-    return child
+        process.start()
+        watch = [sys.executable, guardian.__file__, str(process.pid)]
+        guard = subprocess.Popen(
+            watch, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, start_new_session=True
+        )
+    try:
+        yield child
+    except BaseException:
+        child.is_busy = True
+        raise
+    finally:
+        guardian.end_tree(process.pid, gently=child.is_busy)
+        process.join()
+        guard.kill()
+        guard.communicate()
 
 
 def detach() -> None:
     """In the child: leave Ctrl-C to the parent, and head a group that outlives a crash."""
     if hasattr(os, "setsid"):
         os.setsid()
-
-
-def end_tree(child: BaseProcess) -> None:
-    assert child.pid is not None
-    descendants = []
-    with suppress(psutil.Error):
-        descendants = psutil.Process(child.pid).children(recursive=True) if child.is_alive() else []
-    child.kill()
-    for process in descendants:
-        with suppress(psutil.Error):
-            process.kill()
-    if hasattr(os, "killpg"):  # after a crash its children have no parent to be found by
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(child.pid, signal.SIGKILL)
-    child.join()

@@ -58,6 +58,10 @@ class Recorder:
             if (result := self.outcomes.get(step)) and result.status == "not_run":
                 self.outcomes[step] = replace(result, status=lost.status, reason=lost.reason)
 
+    @property
+    def is_finished(self) -> bool:
+        return self.plan is not None and not self.pending
+
     def progress(self) -> tuple[int, int]:
         return len(self.settled), len(self.settled) + len(self.pending)
 

@@ -1,6 +1,10 @@
 """The suite's side of a run: its plan, and the events that each item leaves on its report."""
 
+import os
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import Any, NoReturn
 
 import pytest
@@ -17,7 +21,8 @@ from verification.results.events import Event, Step
 from verification.results.execution import Execution
 from verification.results.records import Results, Scope, SubjectResult
 from verification.results.request import Request
-from verification.run.handover import Handover
+from verification.run.handover import HEARTBEAT, Handover
+from verification.run.importing import importing
 from verification.run.parametrize import conclude
 from verification.run.relay import attach
 from verification.subjects.drive.device import Device
@@ -28,8 +33,16 @@ class Session:
         self.is_supervised = handover is not None
         self.handover = handover = handover or Handover(Request())
         self.request = request = handover.request
+        heartbeat = Path(handover.folder, HEARTBEAT) if handover.folder else os.devnull
+        self._heartbeat = os.open(heartbeat, os.O_WRONLY)
         self.subjects = {
-            target: LoadedSubject(target, request, fatal_devices=handover.fatal_devices(target))
+            target: LoadedSubject(
+                target,
+                request,
+                fatal=handover.fatal(target),
+                on_case=self._beat,
+                importing=partial(self._importing, target),
+            )
             for target in request.targets
         }
         subjects, self.problem = list(self.subjects.values()), ""
@@ -42,22 +55,38 @@ class Session:
         self.described: set[Step] = set()
         self.has_begun = False
 
+    def _importing(self, target: str) -> AbstractContextManager[None]:
+        return (
+            importing(Path(self.handover.folder), target) if self.is_supervised else nullcontext()
+        )
+
+    def _beat(self, case: str) -> None:
+        """A check is no hang while its cases keep coming, and a crash is told with its case."""
+        os.lseek(self._heartbeat, 0, os.SEEK_SET)
+        os.write(self._heartbeat, f"{case}\n".encode())
+
     @property
     def preparations(self) -> list[Step]:
         steps = [Step(target) for target in self.subjects]
         steps += [Step(t.loaded.target, Execution(t.execution.device)) for t in self.tasks]
         steps += [Step(task.loaded.target, task.execution) for task in self.tasks]
-        return list(filter(self.is_to_run, distinct(steps)))
+        return distinct(steps)
 
     def is_to_run(self, step: Step) -> bool:
+        mine = step.target in (self.handover.targets or self.subjects)
+        return mine and self._is_an_item(step) and step not in self.handover.settled
+
+    def _is_an_item(self, step: Step) -> bool:
         """The command has no use for a thousand skipped items: its plan has them as not run."""
-        absent = step.execution is not None and not Device(step.execution.device).is_here
-        return not (self.is_supervised and absent) and step not in self.handover.settled
+        return not (
+            self.is_supervised and step.execution and not Device(step.execution.device).is_here
+        )
 
     def begin(self, item: pytest.Item, step: Step) -> "Reporting":
         if not self.has_begun:  # during setup, so that the plan survives a crash of the item
             self.has_begun = True
             attach(item, "setup", self._plan(item))
+        self._beat("")
         attach(item, "setup", events.Started(step))
         return Reporting(self, item, step)
 
@@ -65,6 +94,9 @@ class Session:
         items: list[Any] = [item for item in first.session.items if item.path == first.path]
         steps = [item.callspec.params["step"] for item in items]
         steps = [step for step in steps if isinstance(step, Step)]  # not pytest's "no parameters"
+        if self.is_supervised:  # later processes run the other targets
+            steps = [*self.preparations, *(task.step for task in self.tasks)]
+            steps = list(filter(self._is_an_item, steps))
         selected, request = set(steps), self.request
         tasks = [task for task in self.tasks if self.is_supervised or task.step in selected]
         targets = self.subjects if self.is_supervised else {step.target for step in steps}

@@ -37,7 +37,9 @@ def _marks(task: object) -> list[pytest.MarkDecorator]:
 
 if SESSION.is_supervised:
 
-    @pytest.mark.parametrize("step", SESSION.preparations, ids=item_id)
+    @pytest.mark.parametrize(
+        "step", [s for s in SESSION.preparations if SESSION.is_to_run(s)], ids=item_id
+    )
     def test_preparation(step: Step, report: Reporting) -> None:
         """Loading, discovering and probing are items of their own, so that a crash is placed."""
         report.prepare()
@@ -50,6 +52,7 @@ def test_statement(step: Step, statement: StatementTest, report: Reporting) -> N
     report.run(statement)
 
 
-@for_each("check", SESSION.checks)
+# The long ones first, so that the workers end together.
+@for_each("check", sorted(SESSION.checks, key=lambda check: not check.claim.sweeps))
 def test_claim(step: Step, check: Check, report: Reporting) -> None:
     report.run(check)

@@ -1,91 +1,119 @@
-"""Run the suite in a child process, and go on in a new one when a layer kills or hangs it."""
+"""Run the suite in child processes, and go on in a new one when a layer kills or hangs it."""
 
 import os
 import signal
+import sys
 import tempfile
+import time
 from multiprocessing.connection import Connection
 from pathlib import Path
 
 from verification.common.isolation import PACKAGE, run_pytest
 from verification.common.progress import progress_bar
 from verification.results.events import Ended, Event, Lost, Started, Step
-from verification.results.request import Request
-from verification.run import processes
-from verification.run.handover import VARIABLE, Handover
+from verification.results.request import BUNDLED, Request
+from verification.run import importing, processes
+from verification.run.handover import HEARTBEAT, VARIABLE, Handover
 from verification.run.recorder import Recorder
+
+WORTH_TELLING = 10  # seconds of importing
 
 
 class Supervisor:
-    def __init__(self, request: Request, jobs: int, time_limit: float) -> None:
-        self.request, self.jobs, self.time_limit = request, jobs, time_limit
+    def __init__(self, request: Request, jobs: int, time_limit: float, load_limit: float) -> None:
+        self.request, self.jobs = request, jobs
+        self.time_limit, self.load_limit = time_limit, load_limit
         self.recorder = Recorder()
         self.has_hung: set[str] = set()
+        self.slow_imports: set[str] = set()
 
     def run(self) -> str | None:
         """Fill the recorder. Returns why the run did not finish, if it did not."""
+        # A user's target gets processes of its own, so that it meets no other's modules.
+        bundled = [target for target in self.request.targets if target in BUNDLED]
+        groups = [[target] for target in self.request.targets if target not in BUNDLED]
         with (
             tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as name,
             progress_bar("checking", "checks") as self.bar,
         ):
-            folder = Path(name)
-            # After a crash among workers the rest runs serially, where the culprit is plain.
-            again = self.attempt(folder, self.jobs) or self.jobs > 1
-            while again and not self.recorder.usage_error:
-                again = self.attempt(folder, 1)
-            if self.recorder.plan:
-                return None
-            return "pytest did not start:\n" + _tail(folder / "log") + _tail(folder / "errors")
+            self.folder = Path(name)
+            for targets in filter(None, [*groups, bundled]):
+                # After a crash among workers the rest runs serially, where the culprit is plain.
+                jobs = self.jobs
+                while not self._is_done_with(targets) and (
+                    self._attempt(targets, jobs) or jobs > 1
+                ):
+                    jobs = 1
+                if not self.recorder.plan:
+                    return f"pytest did not start:\n{self._tail('log')}{self._tail('errors')}"
+        return None
 
-    def limit_for(self, step: Step | None) -> float:
-        """A subject that has hung once gets less patience, or its run could take hours."""
-        hung = step is not None and step.target in self.has_hung
-        return min(self.time_limit, max(self.time_limit / 10, 3)) if hung else self.time_limit
+    def _is_done_with(self, targets: list[str]) -> bool:
+        recorder = self.recorder
+        left = any(step.target in targets for step in recorder.pending)
+        return bool(recorder.usage_error) or (recorder.plan is not None and not left)
 
-    def attempt(self, folder: Path, jobs: int) -> bool:
+    def _attempt(self, targets: list[str], jobs: int) -> bool:
         """One pytest process. Returns whether it lost an item, so that another must follow."""
-        Handover(
-            self.request, frozenset(self.recorder.settled), frozenset(self.recorder.lost)
-        ).save(folder / "handover")
+        recorder, folder = self.recorder, self.folder
+        (folder / HEARTBEAT).write_text("\n")
+        (folder / importing.MARK).unlink(missing_ok=True)
+        settled, lost = frozenset(recorder.settled), frozenset(recorder.lost)
+        Handover(self.request, targets, str(folder), settled, lost).save(folder / "handover")
         events, sender = processes.CONTEXT.Pipe(duplex=False)
-        child = processes.start(_child, sender, folder, jobs)
-        sender.close()
-        running, hung = None, False
-        try:
-            while not self.recorder.usage_error:
-                underway = running or (jobs > 1 and self.recorder.plan)
-                if hung := not events.poll(self.limit_for(running) if underway else None):
-                    break
-                if (event := events.recv()) is None:
-                    break
-                self.recorder.add(event)
-                match event:
-                    case Lost():
-                        return True
-                    case Started(step):
-                        running = step
-                    case Ended():
-                        running = None
-                        done, self.bar.total = self.recorder.progress()
-                        self.bar.update(done - self.bar.n)
-        except (EOFError, BrokenPipeError):
-            child.join(5)
-        finally:
-            status = child.exitcode
-            processes.end_tree(child)
-        if not running or jobs > 1:
+        running, hang = None, ""
+        with processes.started(_child, (sender, folder, jobs), preloaded=jobs == 1) as child:
+            sender.close()
+            try:
+                # Once all has ended there is no need to wait while torch is torn down.
+                while not self._is_done_with(targets):
+                    hang = self._wait(
+                        events, running, bool(running or (recorder.plan and jobs > 1))
+                    )
+                    if hang or (event := events.recv()) is None:
+                        break
+                    recorder.add(event)
+                    match event:
+                        case Lost():
+                            return True
+                        case Started(step):
+                            running = step
+                        case Ended():
+                            running = None
+                            done, self.bar.total = recorder.progress()
+                            self.bar.update(done - self.bar.n)
+            except (EOFError, BrokenPipeError):
+                child.process.join(5)
+            status, last_words = child.process.exitcode, self._tail("errors", 400)
+            case = (folder / HEARTBEAT).read_text(errors="replace").partition("\n")[0]
+            child.is_busy = bool(hang)
+        if not running or jobs > 1 or recorder.usage_error:
             return False
-        self.lose(running, hung, status, _tail(folder / "errors", 400))
+        reason = (hang or _death(status)) + f" in the case {case}" * bool(case)
+        if last_words and not hang:
+            reason += f", after writing: {' '.join(last_words.split())}"
+        self._lose(running, reason, bool(hang))
         return True
 
-    def lose(self, step: Step, hung: bool, status: int | None, last_words: str) -> None:
-        if hung:
-            reason = f"it hung: no result within {self.limit_for(step):g} s (--time-limit)"
-        elif status is not None and status < 0:
-            reason = f"the process died of {signal.Signals(-status).name}"
-        else:
-            reason = "it ended the process"
-        if last_words and not hung:
-            reason += f", after writing: {' '.join(last_words.split())}"
+    def _wait(self, events: Connection, running: Step | None, is_checking: bool) -> str:
+        """Until there is an event. Returns why that took too long, if it did."""
+        limit, since = self.time_limit, time.time()
+        if running and running.target in self.has_hung:  # or its run could take hours
+            limit = min(limit, max(limit / 10, 3))
+        while not events.poll(min(limit / 4, 1)):
+            if load := importing.under_way(self.folder):
+                (target, seconds), since = load, time.time()
+                if seconds > self.load_limit:
+                    return f"it was still importing after {self.load_limit:g} s (--load-limit)"
+                if seconds > min(WORTH_TELLING, limit) and target not in self.slow_imports:
+                    self.slow_imports.add(target)
+                    self.bar.write(f"still importing {target}", sys.stderr)
+            last_sign = max(since, (self.folder / HEARTBEAT).stat().st_mtime)
+            if is_checking and time.time() - last_sign > limit:
+                return f"it hung: no result within {limit:g} s (--time-limit)"
+        return ""
+
+    def _lose(self, step: Step, reason: str, hung: bool) -> None:
         self.recorder.add(Lost(step, reason))
         if hung:
             self.has_hung.add(step.target)
@@ -93,9 +121,15 @@ class Supervisor:
             reason = "the same claim hung in another dtype or device"
             self.recorder.add(Lost(Step(step.target, claim=step.claim), reason, "not_run"))
 
+    def _tail(self, name: str, length: int = 2000) -> str:
+        path = self.folder / name
+        return path.read_text(errors="replace")[-length:].strip() if path.exists() else ""
 
-def _tail(path: Path, length: int = 2000) -> str:
-    return path.read_text(errors="replace")[-length:].strip() if path.exists() else ""
+
+def _death(status: int | None) -> str:
+    if status is not None and status < 0:
+        return f"the process died of {signal.Signals(-status).name}"
+    return "it ended the process"
 
 
 def _child(sender: Connection, folder: Path, jobs: int) -> None:
@@ -111,8 +145,10 @@ def _child(sender: Connection, folder: Path, jobs: int) -> None:
         with open(folder / name, "a") as file:
             os.dup2(file.fileno(), descriptor)
     os.environ[VARIABLE] = str(folder / "handover")
-    arguments = [str(PACKAGE / "run" / "suite.py"), "-qq", "--tb=short", "-p", "no:faulthandler"]
+    arguments = [str(PACKAGE / "run" / name) for name in ("preloaded.py", "suite.py")]
+    arguments += ["-qq", "--tb=short", "-p", "no:faulthandler"]
     if jobs > 1:
         arguments += ["-p", "xdist.plugin", f"--numprocesses={jobs}", "--max-worker-restart=0"]
+        arguments += ["--maxschedchunk=1"]  # or one worker may get all the long checks
     run_pytest(arguments, [Relay(send)])
     sender.send(None)

@@ -9,6 +9,7 @@ from verification.common.errors import UsageError
 from verification.reference.conventions import ROLES
 from verification.reference.precision import ALL
 from verification.subjects.function import holder_for
+from verification.subjects.source import Source
 
 RANKS = (2, 3, 4, 5)
 OPTIONS = ("eps", "momentum", "affine", "bias", "track_running_stats", "dtype")
@@ -65,6 +66,7 @@ class Subject:
     outcomes: Mapping[int, str] | None = None
     # By device, the torch versions for which `known` lists all of its failures:
     reviewed: Mapping[str, str] | None = None
+    source: Source | None = None  # set when a target is loaded
 
     def __post_init__(self) -> None:
         if not callable(self.layer):

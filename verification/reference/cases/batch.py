@@ -3,91 +3,104 @@
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from cachetools import LRUCache, cached
 
+from verification.common.grouping import distinct
 from verification.reference.cases import generators
 from verification.reference.cases.case import Case, Data
-from verification.reference.cases.layouts import constant_axis
+from verification.reference.cases.layouts import Shape, stored_shape
 from verification.reference.conventions import INITIAL_STATE
-from verification.reference.precision import Array, Precision
+from verification.reference.precision import FLOAT16, FLOAT64, Array, Precision
+
+Recipe = tuple[Callable[..., tuple[Array, Array]], tuple[Any, ...]]  # a generator and its arguments
+Moments = tuple[tuple[float, ...], tuple[float, ...]]  # means and stds, dealt to the channels
+State = dict[str, Array]
 
 
 @dataclass(frozen=True, eq=False)
 class Batch:
     x: Array
     dy: Array
-    state: dict[str, Array]
-    recipe: tuple[Callable[..., Any], tuple[Any, ...]] | None  # the call that gives x and dy
+    state: State
+    recipes: list[Recipe]  # calls that give x and dy, before expanding and rounding
 
 
-@cached(LRUCache(8_000_000, getsizeof=lambda batch: batch.x.size + 200))
+@lru_cache(12)
 def batch_for(case: Case, precision: Precision, seed: int, draw: int = 0) -> Batch:
     """The same arguments give the same numbers; another `draw` is another batch of the case."""
-    seed = zlib.crc32(f"{seed} {draw} {case.shape} {case.data.name}".encode())
-    if case.data.kind == "summable":
-        # Small enough for eps to matter, unless its square would leave float16's range.
-        drawn = _summable(case.shape, seed, unit=2.0**-2 if precision.is_half else 2.0**-8)
-    else:
-        drawn = _random(case.shape, case.data, seed)
-    return Batch(
-        _frozen(precision.data.round(_fit_layout(drawn.x, case.x_layout))),
-        _frozen(precision.data.round(_fit_layout(drawn.dy, case.dy_layout))),
-        {role: _frozen(precision.state.round(values)) for role, values in drawn.state.items()},
-        drawn.recipe,
+    data, channels = case.data, case.shape[1]
+    own_seed = zlib.crc32(f"{seed} {draw} {case.shape} {data.name}".encode())
+    moments = _moments(data, channels, precision, draw)
+    # Small enough for eps to matter, unless its square would leave float16's range.
+    unit = (2.0**-2 if precision.is_half else 2.0**-8) / 2 ** (draw % 10) * case.sums_exactly
+    state = _state(
+        channels, moments, unit, precision, seed + draw if data.kind == "tame" else own_seed
     )
-
-
-def _parameters(rng: np.random.Generator, channels: int) -> dict[str, Array]:
-    """Distinct in every channel, with negative scales and a zero among them."""
-    weight, bias = rng.uniform(0.5, 2, (2, channels))
-    weight[1::3] *= -1
-    if channels > 3:
-        weight[2] = 0
-    return {"weight": weight, "bias": bias * _signs(rng, channels)}
-
-
-def _signs(rng: np.random.Generator, channels: int) -> Array:
-    return np.copysign(1, rng.random(channels) - 0.5)
-
-
-def _summable(shape: tuple[int, ...], seed: int, unit: float) -> Batch:
-    rng, channels = np.random.default_rng(seed + 1), shape[1]
-    state = _parameters(rng, channels) | {  # such that eval's sums are exact too
-        "running_mean": rng.integers(-3, 4, channels) * unit,
-        "running_var": (7 + 6 * _signs(rng, channels)) * unit**2,
-    }
-    arguments = shape, seed, unit
-    return Batch(*generators.summable(*arguments), state, (generators.summable, arguments))
-
-
-@cached(LRUCache(2_000_000, getsizeof=lambda batch: batch.x.size + 200))
-def _random(shape: tuple[int, ...], data: Data, seed: int) -> Batch:
-    rng, channels = np.random.default_rng(seed + 1), shape[1]
-    arguments = shape, seed, data.means, data.stds, data.outlier, data.dy_scale
-    x, dy = generators.gaussian(*arguments)
+    layouts = (name for name in (case.x_layout, case.dy_layout) if name != "scalar")
+    shapes = distinct(stored_shape(case.shape, name) for name in layouts)
+    recipes = [_recipe(data, shape, own_seed, moments, unit) for shape in shapes]
+    drawn = [generator(*arguments) for generator, arguments in recipes]
+    x, dy = drawn[0][0], drawn[-1][1]
     if data.kind == "example":
-        start = {role: np.full(channels, value) for role, value in INITIAL_STATE.items()}
-        return Batch(np.arange(1.0, 5.0).reshape(shape), dy, start, None)
-    means, stds = np.resize(data.means, channels), np.resize(data.stds, channels)
-    state = _parameters(rng, channels) | {
-        "running_mean": means + stds * rng.uniform(0.3, 1, channels) * _signs(rng, channels),
-        "running_var": stds**2 * rng.uniform(0.4, 1.6, channels),
-    }
-    if data.kind == "skewed":
-        return Batch(rng.exponential(3.0, shape), dy, state, None)
-    return Batch(x, x if data.kind == "aligned" else dy, state, (generators.gaussian, arguments))
+        x = np.resize(np.arange(1.0, 5.0), x.shape)
+        state = {role: np.full(channels, value) for role, value in INITIAL_STATE.items()}
+    elif data.kind == "skewed":
+        x = np.random.default_rng(own_seed).exponential(3.0, x.shape)
+    elif data.kind == "aligned":
+        dy = x
+    if case.dy_layout == "scalar":
+        dy = np.full([1] * case.rank, 1 / 64 if unit else 1.5)
+    x, dy = (_spread(precision.data.round(values), case.shape) for values in (x, dy))
+    return Batch(x, dy, state, recipes)
 
 
-def _fit_layout(values: Array, layout: str) -> Array:
-    axis = constant_axis(layout, values.ndim)
-    if axis is None:
-        return values
-    return np.broadcast_to(values.take([0], axis), values.shape).copy()
+def _spread(values: Array, shape: Shape) -> Array:
+    values.flags.writeable = False  # it is cached
+    return values if values.shape == shape else np.broadcast_to(values, shape)
 
 
-def _frozen(values: Array) -> Array:
-    values.flags.writeable = False  # subjects share it
-    return values
+def _recipe(data: Data, shape: Shape, seed: int, moments: Moments, unit: float) -> Recipe:
+    if unit:
+        return generators.summable, (shape, seed, unit)
+    if data.kind == "tame":
+        return generators.tame, (shape, seed, *moments)
+    return generators.gaussian, (shape, seed, *moments, data.outlier, data.dy_scale)
+
+
+@lru_cache(1024)
+def _state(channels: int, moments: Moments, unit: float, precision: Precision, seed: int) -> State:
+    chance = np.random.default_rng(seed + 1).random((6, channels))
+    weight, bias = 0.5 + 1.5 * chance[:2]
+    signs = np.copysign(1, chance - 0.5)
+    weight[1::3] *= -1  # distinct in every channel, with negative scales and a zero among them
+    weight[2:3] *= channels < 4
+    if unit:  # such that eval's sums are exact too
+        mean, var = (np.floor(chance[3] * 7) - 3) * unit, (7 + 6 * signs[5]) * unit**2
+    else:
+        centre, std = (np.resize(values, channels) for values in moments)
+        mean, var = (
+            centre + std * (0.3 + 0.7 * chance[3]) * signs[4],
+            std**2 * (0.4 + 1.2 * chance[5]),
+        )
+    vectors = _spread(precision.state.round([weight, bias * signs[2], mean, var]), (4, channels))
+    return dict(zip(INITIAL_STATE, vectors, strict=True))
+
+
+def _moments(data: Data, channels: int, precision: Precision, draw: int) -> Moments:
+    if data.kind != "tame":
+        return data.means, data.stds
+    # Seven of them, so that no tile of channels repeats the one before it.
+    means, stds = [1.3, -0.6, 0.2, -2.1, 0.9, 0.5, -1.1], [1.7, 0.6, 0.9, 2.8, 1.2, 0.5, 1.4]
+    if "large_mean" in data.traits and not precision.is_half and channels > 2:
+        means[1] = -1e6 if precision.data is FLOAT64 else -1e3
+    if "small_variance" in data.traits:  # near eps, as far as the dtype can hold its square
+        stds[3] = 0.03 if precision.data is FLOAT16 else 0.003
+        means[3] = -stds[3] / 2
+    if "constant" in data.traits:  # where it takes no other trait's place
+        for channel in (5,) if data.traits[1:] else (1, 5):
+            means[channel], stds[channel] = 0.5, 0
+    factor = 1 + draw % 10 / 2  # what a layer keeps of another batch must not fit this one
+    return tuple(mean * factor for mean in means), tuple(std * factor for std in stds)

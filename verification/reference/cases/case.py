@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
 
-from verification.reference.cases.layouts import EXPANDED
+from verification.reference.cases.layouts import constant_axes
 from verification.reference.precision import ALL, WIDE
 
 
@@ -19,7 +19,20 @@ class Data:
     stds: tuple[float, ...] = (1.7, 0.6, 0.9, 2.8, 1.2, 0.5)
     outlier: float = 0.0
     dy_scale: float = 1.0
-    kind: str = "gaussian"  # or skewed, summable, example, aligned (dy is x)
+    kind: str = "gaussian"  # or tame, skewed, summable, example, aligned (dy is x)
+    traits: tuple[str, ...] = ("ordinary",)  # what a trigger calls it
+
+
+# The sweep's data. Whatever the size, no channel's variance is small by chance.
+TAME = Data("tame", kind="tame")
+SMALL_VARIANCE = Data("small_variance", kind="tame", traits=("small_variance",))
+LARGE_MEAN = Data("large_mean", kind="tame", traits=("large_mean",))
+DEAD = Data("dead_channel", kind="tame", traits=("constant",))
+HARD = Data("hard", kind="tame", traits=("large_mean", "small_variance", "constant"))
+LONG = 2048  # values a channel; beyond that, tame data sums exactly, so that bounds stay tight
+
+
+PLAINEST = "contiguous", "none", "once", "", 0
 
 
 @dataclass(frozen=True)
@@ -29,10 +42,22 @@ class Case:
     training: bool = True
     eps: float | None = None  # None, or a layer without the option: the layer's default
     momentum: float | None = None  # likewise; the weight of the new batch
+    cumulative: bool = False  # momentum=None
     off: tuple[str, ...] = ()  # constructor options to switch off
     x_layout: str = "contiguous"
     dy_layout: str = "contiguous"
-    state_layout: str = "contiguous"
+    # The sweep's other factors. Only `harness.scenario` acts on them.
+    x_offset: bool = False
+    dy_offset: bool = False
+    parameter_layout: str = "contiguous"
+    statistics_layout: str = "contiguous"
+    grad_mode: str = "enable_grad"
+    frozen: tuple[str, ...] = ()  # which of input, weight and bias need no gradient
+    before: str = "none"
+    backward: str = "once"
+    autocast: bool = False
+    deterministic: bool = True  # on the CPU; new memory then holds NaN
+    draw: int = 0  # other numbers of the same kind
     variant: str = ""  # describes `given`, in the case's name
     given: Any = None  # means something to one claim only
     needs: tuple[str, ...] = ()  # features of the subject, beyond those that its claim needs
@@ -44,15 +69,23 @@ class Case:
 
     @cached_property
     def name(self) -> str:
-        layouts = {"x": self.x_layout, "dy": self.dy_layout, "state": self.state_layout}
+        levels = {
+            **{"x": self.x_layout, "dy": self.dy_layout, "before": self.before},
+            **{"parameters": self.parameter_layout, "statistics": self.statistics_layout},
+            **{"backward": self.backward, "frozen": ",".join(self.frozen), "draw": self.draw},
+        }
         parts = [
             "x".join(map(str, self.shape)),
             "train" if self.training else "eval",
             self.data.name,
             f"eps={self.eps:g}" if self.eps is not None else "",
             f"momentum={self.momentum:g}" if self.momentum is not None else "",
+            "momentum=None" * self.cumulative,
             *(f"{option}=False" for option in self.off),
-            *(f"{what}={layout}" for what, layout in layouts.items() if layout != "contiguous"),
+            *(f"{what}={level}" for what, level in levels.items() if level not in PLAINEST),
+            *(flag for flag in ("x_offset", "dy_offset", "autocast") if getattr(self, flag)),
+            "deterministic=False" * (not self.deterministic),
+            self.grad_mode * (self.grad_mode != "enable_grad"),
             self.variant,
         ]
         return " ".join(filter(None, parts))
@@ -60,8 +93,14 @@ class Case:
     @cached_property
     def numbers(self) -> "Case":
         """The case without all that has no bearing on its numbers."""
-        x, dy = (a if a in EXPANDED else "contiguous" for a in (self.x_layout, self.dy_layout))
+        layouts = self.x_layout, self.dy_layout
+        x, dy = (name if constant_axes(name, self.rank) else "contiguous" for name in layouts)
         return Case(self.shape, self.data, x_layout=x, dy_layout=dy)
+
+    @property
+    def sums_exactly(self) -> bool:
+        kind = self.data.kind
+        return kind == "summable" or (kind == "tame" and self.size > LONG * self.shape[1])
 
     @property
     def size(self) -> int:
@@ -71,15 +110,10 @@ class Case:
     def rank(self) -> int:
         return len(self.shape)
 
-    @property
-    def traits(self) -> set[str]:
-        """What is unusual about it. Findings use these to tell one cause from two."""
-        layouts = {self.x_layout, self.dy_layout, self.state_layout}
-        unusual = {"strided": layouts != {"contiguous"}, "large": self.size > 500}
-        return {*self.off, *(trait for trait, present in unusual.items() if present)}
-
     def but(self, **changes: Any) -> "Case":
-        return replace(self, **changes)
+        changed = object.__new__(Case)  # several times quicker than dataclasses.replace
+        vars(changed).update({name: getattr(self, name) for name in FIELDS}, **changes)
+        return changed
 
     def at_rank(self, rank: int) -> "Case":
         """The same channels and number of values, in another rank."""
@@ -95,11 +129,14 @@ class Case:
         return self.but(shape=(batch, channels, merged, *spatial[surplus + 1 :]))
 
 
+FIELDS = tuple(field.name for field in fields(Case))
+
+
 def each_rank(
     shapes: Sequence[tuple[int, ...]] = ((7, 4), (3, 4, 5), (2, 4, 3, 5), (2, 4, 2, 3, 5)),
-    **fields: Any,
+    **changes: Any,
 ) -> list[Case]:
-    return [Case(shape, fixed_rank=True, **fields) for shape in shapes]
+    return [Case(shape, fixed_rank=True, **changes) for shape in shapes]
 
 
 def in_eval(cases: Iterable[Case]) -> list[Case]:
@@ -123,7 +160,9 @@ def summable(shape: tuple[int, ...]) -> Case:
 
 # The tutorial's worked example: one 2x2 image in a fresh layer.
 EXAMPLE = Case((1, 1, 2, 2), Data("example", kind="example"))
-NEAR_EPS = Data("near-eps", means=(2e-3, -1e-3, 0.0), stds=(3e-3, 4e-4, 2e-2, 1e-5))
+NEAR_EPS = Data(
+    "near-eps", means=(2e-3, -1e-3, 0.0), stds=(3e-3, 4e-4, 2e-2, 1e-5), traits=("small_variance",)
+)
 
 # Few values a channel, where a wrong formula stands far outside rounding.
 SMALL = [
@@ -136,5 +175,9 @@ SMALL = [
     Case((3, 5, 4, 1)),
     Case((5, 7, 3, 2)),
     Case((3, 4, 2, 3), NEAR_EPS, dtypes=WIDE),
-    Case((3, 4, 2, 3), Data("wide", means=(40.0, -150.0), stds=(60.0, 300.0, 25.0)), dtypes=WIDE),
+    Case(
+        (3, 4, 2, 3),
+        Data("wide", means=(40.0, -150.0), stds=(60.0, 300.0, 25.0), traits=("large_values",)),
+        dtypes=WIDE,
+    ),
 ]

@@ -18,9 +18,14 @@ class Expected:
 
     value: Array
     bound: Array
+    # `terms * factor` is the size of the terms that a value is made of, which may nearly cancel.
+    terms: Array | float = 0.0
+    factor: float = 1.0
 
     def __add__(self, other: "Expected") -> "Expected":
-        return Expected(self.value + other.value, self.bound + other.bound)
+        return Expected(
+            self.value + other.value, self.bound + other.bound, self.terms * 2, self.factor
+        )
 
     def __getitem__(self, index: Any) -> "Expected":
         return Expected(self.value[index], self.bound[index])
@@ -33,6 +38,15 @@ class Expected:
         if np.isnan(ratios.max(initial=0)):
             ratios = np.where(actual == self.value, 0, np.where(np.isnan(ratios), np.inf, ratios))
         return ratios
+
+    def relative_error(self, actual: Array, where: Array) -> float:
+        """The largest error among these elements, relative to the size of their channel."""
+        others = () if actual.ndim < 2 else (0, *range(2, actual.ndim))
+        error = np.where(where, np.abs(actual - self.value), 0).max(others)
+        size = (np.abs(self.value) + self.terms * self.factor).max(others)
+        # A channel of zeros, as a zero scale gives, is measured against the others.
+        size = np.where(size > 0, size, size.max() or 1)
+        return float(np.nan_to_num(error / size, nan=np.inf, posinf=np.inf).max())
 
 
 def exactly(values: ArrayLike) -> Expected:
@@ -74,11 +88,14 @@ class Arithmetic:
         growth = math.sqrt(count) if self.strict or self.exact_sums else count
         return growth * self.accumulator + 4 * self.operation
 
-    def stored(self, value: Array, error: Array, result: Format) -> Expected:
-        """Add the result's own rounding, and a factor of two for higher-order terms."""
+    def stored(self, value: Array, error: Array, result: Format, unit: float = 1.0) -> Expected:
+        """Add the result's own rounding, and a factor of two for higher-order terms.
+
+        `unit` is about the share of its terms' size that `error` is.
+        """
         bound = np.abs(value)
         bound += 4 * result.smallest_normal
         bound *= result.roundoff
         bound += error
         bound *= 2
-        return Expected(value, bound)
+        return Expected(value, bound, error, 1 / (4 * unit))

@@ -37,7 +37,8 @@ class State:
     def expected(self, role: str, arithmetic: Arithmetic) -> Expected:
         value = getattr(self, role)
         error = {"running_mean": self.mean_error, "running_var": self.var_error}.get(role, 0.0)
-        return Expected(value, 2 * (error + np.zeros_like(value, arithmetic.oracle_dtype)))
+        spread = np.sqrt(np.abs(self.running_var)) if role == "running_mean" else 0.0
+        return Expected(value, 2 * (error + np.zeros_like(value, arithmetic.oracle_dtype)), spread)
 
 
 def average(rows: Array) -> Array:
@@ -70,12 +71,15 @@ class Step(ABC):
         return np.asarray(vector, self.arithmetic.oracle_dtype).reshape(-1, 1)
 
     def per_element(self, value: Array, error: Array) -> Expected:
-        rows = self.arithmetic.stored(value, error, self.arithmetic.precision.data)
+        rows = self.arithmetic.stored(value, error, self.arithmetic.precision.data, self.sum_error)
         shape = (self.shape[1], self.shape[0], *self.shape[2:])
-        return Expected(*(part.reshape(shape).swapaxes(0, 1) for part in (rows.value, rows.bound)))
+        value, bound, terms = (a.reshape(shape).swapaxes(0, 1) for a in (value, rows.bound, error))
+        return Expected(value, bound, terms, rows.factor)
 
     def per_channel(self, value: Array, error: Array) -> Expected:
-        return self.arithmetic.stored(value[:, 0], error[:, 0], self.arithmetic.precision.state)
+        return self.arithmetic.stored(
+            value[:, 0], error[:, 0], self.arithmetic.precision.state, self.sum_error
+        )
 
     def inverse_std(self, var: Array) -> Array:
         if self.formula.eps_placement == "inside_root":

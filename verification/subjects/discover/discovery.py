@@ -1,5 +1,6 @@
 """All that is learnt about a subject before the claims run."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -21,6 +22,12 @@ from verification.subjects.drive.refusal import refuses
 from verification.subjects.subject import RANKS, Subject
 
 
+@dataclass(frozen=True)
+class Capabilities:
+    ranks: dict[str, list[int]]  # by dtype setting
+    options: list[str]
+
+
 @dataclass(frozen=True, eq=False)
 class Discovery:
     probe: Probe
@@ -32,6 +39,9 @@ class Discovery:
     learns: bool = False  # training changes what eval gives
     no_batch_norm: str = ""  # why it is none at all
     on_cpu: "Discovery | None" = None  # the same subject there, if this is an accelerator
+    fatal: Collection[str] = ()  # dtype settings in which it has killed an earlier process
+    demanded: Collection[str] = ()  # dtype settings that it may not even refuse
+    pinned: Capabilities | None = None
     _ranks: dict[str, tuple[list[int], str]] = field(default_factory=dict)
 
     @property
@@ -57,6 +67,9 @@ class Discovery:
             self._ranks[precision.name] = self._probe(precision)
         return self._ranks[precision.name]
 
+    def takes(self, precision: Precision) -> bool:
+        return precision.name not in self.fatal and bool(self.ranks(precision)[0])
+
     def _probe(self, precision: Precision) -> tuple[list[int], str]:
         subject = self.subject
         if precision not in precisions_of(subject):
@@ -64,8 +77,11 @@ class Discovery:
         if not Device(self.probe.device).takes(precision):
             return [], "the device lacks it"
         ranks = sorted(set(subject.ranks or RANKS) - self.probe.driver.broadcast_ranks)
-        # What it takes on the CPU it may refuse on another device, but not merely fail on.
-        owed = self.on_cpu.ranks(precision)[0] if self.on_cpu else []
+        # What it takes in one dtype, or on the CPU, it may refuse elsewhere but not fail on.
+        owed = (
+            {*self.ranks(self.probe.precision)[0]} if precision != self.probe.precision else set()
+        )
+        owed |= {*self.on_cpu.ranks(precision)[0]} if self.on_cpu else set()
         refusals = {}
         for rank in ranks:
             probe = replace(self.probe, rank=rank, precision=precision)
@@ -75,8 +91,8 @@ class Discovery:
                 if rank not in owed or refuses(probe.train_once):
                     refusals[rank] = error
         taken = [rank for rank in ranks if rank not in refusals]
-        if not taken and not subject.dtypes:
-            return [], str(refusals[self.probe.rank])
+        if not taken and not subject.dtypes and precision.name not in self.demanded:
+            return [], str(refusals.get(self.probe.rank, "it takes no rank"))
         return ranks if subject.ranks else taken or [self.probe.rank], ""
 
     def guesses(self) -> dict[str, str]:

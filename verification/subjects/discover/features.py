@@ -49,6 +49,11 @@ def option(name: str) -> str:
     return f"{name} option"
 
 
+def options_of(lacks: dict[str, str]) -> list[str]:
+    options = [name for name in OPTIONS if option(name) not in lacks]
+    return options + [CUMULATIVE] * (CUMULATIVE not in lacks)
+
+
 def summary(lacks: dict[str, str]) -> list[str]:
     """Those of the lacking features that are shown beside a verdict."""
     shown = [name for name in MAY_LACK if name in lacks]

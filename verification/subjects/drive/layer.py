@@ -1,17 +1,31 @@
 """A built layer as the claims see it: arrays in and out, channels on axis 1."""
 
+import contextlib
+import linecache
+import os
+import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from verification.common.errors import describe
+from verification.common.files import shown_path
 from verification.reference.precision import Array, Precision
-from verification.reference.stages import RUNNING_STATISTICS, output_stage
+from verification.reference.stages import FOREIGN_ORIGIN, RUNNING_STATISTICS, output_stage
 from verification.subjects.drive import global_state
+
+NOT_THE_USERS = (
+    *(f"{module.__path__[0]}{os.sep}" for module in (np, torch)),
+    f"{Path(__file__).parent.parent}{os.sep}",
+    contextlib.__file__,
+)
 
 
 class LayerError(Exception):
@@ -21,9 +35,30 @@ class LayerError(Exception):
         super().__init__(f"{doing} {message}")
         self.doing, self.message, self.stage = doing, message, stage
 
+    @cached_property
+    def origin(self) -> str:
+        """The last line that it passed of code which is neither torch's nor the harness's."""
+        steps = list(traceback.walk_tb(self.__cause__.__traceback__)) if self.__cause__ else []
+        for frame, number in reversed(steps):
+            if not (file := frame.f_code.co_filename).startswith(NOT_THE_USERS):
+                return (
+                    f"{shown_path(Path(file))}:{number}: {linecache.getline(file, number).strip()}"
+                )
+        return FOREIGN_ORIGIN if steps else ""
+
 
 class BadResult(LayerError):
     """The layer returned something other than a tensor of the input's shape."""
+
+
+@contextmanager
+def blamed(doing: str, stage: str = "") -> Iterator[None]:
+    try:
+        yield
+    except LayerError:
+        raise
+    except Exception as error:
+        raise LayerError(doing, f"raised {describe(error)}", stage) from error
 
 
 @dataclass(frozen=True)
@@ -99,13 +134,8 @@ class Layer(ABC):
     @contextmanager
     def calling(self, doing: str, stage: str = "") -> Iterator[None]:
         """Run the layer's own code: blame it for exceptions, and undo its global changes."""
-        try:
-            with global_state.kept(self.disturbed, self.device):
-                yield
-        except LayerError:
-            raise
-        except Exception as error:
-            raise LayerError(doing, f"raised {describe(error)}", stage) from error
+        with blamed(doing, stage), global_state.kept(self.disturbed, self.device):
+            yield
 
     def to_own_axis(self, values: Array) -> Array:
         return values if self.channel_axis == 1 else np.moveaxis(values, 1, -1)

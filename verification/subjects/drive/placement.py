@@ -5,18 +5,20 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from verification.reference.cases.layouts import strides_for
+from verification.reference.cases.layouts import OFFSET, strides_for
 from verification.reference.precision import Array
 
 
 def strided(
-    values: np.ndarray, strides: list[int], offset: int, dtype: torch.dtype, device: str
+    values: np.ndarray, strides: tuple[int, ...], offset: int, dtype: torch.dtype, device: str
 ) -> torch.Tensor:
     """The values as a tensor with these strides. The gaps between them hold NaN."""
     values = np.asarray(values)
-    memory = np.full(offset + 1 + np.dot(np.subtract(values.shape, 1), strides), np.nan)
-    view = np.lib.stride_tricks.as_strided(memory[offset:], values.shape, np.multiply(strides, 8))
-    view[...] = values
+    reach = sum((size - 1) * stride for size, stride in zip(values.shape, strides, strict=True))
+    memory = np.full(offset + reach + 1, np.nan)
+    np.ndarray(values.shape, float, memory, offset * 8, [stride * 8 for stride in strides])[...] = (
+        values
+    )
     return torch.from_numpy(memory).to(dtype).to(device).as_strided(values.shape, strides, offset)
 
 
@@ -28,17 +30,27 @@ class Placed:
     dtype: torch.dtype
     device: str
     layout: str = "contiguous"
+    offset: bool = False
+
+    @property
+    def is_plain(self) -> bool:
+        return self.layout == "contiguous" and not self.offset
+
+    @property
+    def geometry(self) -> tuple[tuple[int, ...], int]:
+        return strides_for(self.values.shape, self.layout), OFFSET * self.offset
 
     def tensor(self) -> torch.Tensor:
-        if self.layout == "contiguous":
+        if self.is_plain:
             copy = np.array(self.values, np.float64, order="C")
             return torch.from_numpy(copy).to(self.dtype).to(self.device)
-        strides, offset = strides_for(self.values.shape, self.layout)
-        return strided(self.values, strides, offset, self.dtype, self.device)
+        return strided(self.values, *self.geometry, self.dtype, self.device)
 
 
 def to_array(tensor: torch.Tensor | np.ndarray) -> Array:
     """A float64 copy. It waits for an accelerator's kernel, so an error surfaces here."""
     if isinstance(tensor, np.ndarray):
         return tensor.astype(np.float64)
-    return tensor.detach().cpu().to(torch.float64, copy=True).numpy()
+    if tensor.dtype == torch.bfloat16:  # NumPy has no such type
+        tensor = tensor.detach().cpu().float()
+    return tensor.numpy(force=True).astype(np.float64)

@@ -14,7 +14,7 @@ from verification.reference.conventions import PARAMETERS
 from verification.reference.precision import Array, Precision
 from verification.reference.stages import gradient_stage, output_stage
 from verification.subjects.drive import paths
-from verification.subjects.drive.layer import BadResult, Layer, Reading, Run, check_result
+from verification.subjects.drive.layer import Layer, Reading, Run, blamed, check_result
 from verification.subjects.drive.placement import Placed, to_array
 from verification.subjects.subject import Switch
 
@@ -23,6 +23,19 @@ GRAD_MODES: dict[str, Callable[[], Any]] = {
     "no_grad": torch.no_grad,
     "inference_mode": torch.inference_mode,
 }
+
+
+class _Loss(torch.autograd.Function):
+    """Its gradient is the given tensor itself. Handing that to backward() would import sympy."""
+
+    @staticmethod
+    def forward(ctx: Any, y: torch.Tensor, upstream: list[torch.Tensor]) -> torch.Tensor:
+        ctx.upstream = upstream[0]
+        return y.new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, _: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return ctx.upstream, None
 
 
 class TorchLayer(Layer):
@@ -38,14 +51,22 @@ class TorchLayer(Layer):
         super().__init__(precision, channel_axis, roles)
         self.module, self.device, self.switch = module, device, switch
         self.movable = hasattr(module, "to")
-        self.data_dtype: torch.dtype = getattr(torch, precision.data.name)
-        self.state_dtype: torch.dtype = getattr(torch, precision.state.name)
+        self.set_precision(precision)
         self.training: bool | None = None  # the mode last set
         # In a line, "{}" stands for the tensor.
         self.lines: list[tuple[str, Placed | None]] | None = []
         self.through_data = False  # write as old-style optimisers do, unseen by version counters
         self.upstream: list[torch.Tensor] = []  # what the last backward was handed
-        self._runs = 0
+        self._runs, self._saved = 0, b""
+
+    def set_precision(self, precision: Precision) -> None:
+        self.data_dtype: torch.dtype = getattr(torch, precision.data.name)
+        self.state_dtype: torch.dtype = getattr(torch, precision.state.name)
+
+    def cast(self) -> None:
+        self.note(f"layer.to({self.state_dtype})")
+        with self.calling("to()"):
+            self.module.to(self.state_dtype)
 
     def note(self, line: str, placed: Placed | None = None) -> None:
         if self.lines is not None:
@@ -58,10 +79,14 @@ class TorchLayer(Layer):
         """The layer's own tensor in this role."""
         return paths.get(self.module, self.roles[role])
 
-    def place(self, values: Array, layout: str = "contiguous", dtype: Any = None) -> Placed:
+    def place(
+        self, values: Array, layout: str = "contiguous", dtype: Any = None, offset: bool = False
+    ) -> Placed:
         if layout == "expanded_last" and self.channel_axis == -1 and values.ndim > 2:
             layout = "expanded_inner"  # the same axis, once the channels stand behind it
-        return Placed(self.to_own_axis(values), dtype or self.data_dtype, self.device, layout)
+        return Placed(
+            self.to_own_axis(values), dtype or self.data_dtype, self.device, layout, offset
+        )
 
     def move(self, cast: bool) -> None:
         """Take the layer to its device, and dtype, as its user would."""
@@ -89,7 +114,7 @@ class TorchLayer(Layer):
         return to_array(value).ravel() if paths.is_float_array(value) else None
 
     def assign(self, values: Mapping[str, Array]) -> None:
-        with self.calling("setting its state"), torch.no_grad():
+        with blamed("setting its state"), torch.no_grad():
             for path, vector in values.items():
                 self._assign(path, vector)
 
@@ -120,7 +145,8 @@ class TorchLayer(Layer):
         """Keep a role's values, in another layout."""
         tensor = self.find(role)
         if isinstance(tensor, torch.Tensor):
-            placed = Placed(to_array(tensor).ravel(), tensor.dtype, self.device, layout)
+            how = ("contiguous", True) if layout == "offset" else (layout, False)
+            placed = Placed(to_array(tensor).ravel(), tensor.dtype, self.device, *how)
             tensor.data = placed.tensor().view(tensor.shape)
             self.note(
                 f"{self.source(self.roles[role])}.data = {{}}.view{tuple(tensor.shape)}", placed
@@ -168,6 +194,7 @@ class TorchLayer(Layer):
         training: bool,
         *,
         layout: str = "contiguous",
+        offset: bool = False,
         requires_grad: bool = False,
         grad_mode: str | None = None,
         dtype: torch.dtype | None = None,
@@ -177,12 +204,16 @@ class TorchLayer(Layer):
         self.set_mode(training)
         grad_mode = grad_mode or ("enable_grad" if training or requires_grad else "no_grad")
         self._runs += 1
-        placed, number = self.place(x, layout, dtype), self._runs
-        tensor = placed.tensor().requires_grad_(requires_grad)
+        placed, number = self.place(x, layout, dtype, offset), self._runs
+        # In a model the layer before has made the input, so it is an inference tensor there.
+        inferring = grad_mode == "inference_mode"
+        with torch.inference_mode() if inferring else nullcontext():
+            tensor = placed.tensor().requires_grad_(requires_grad)
         call = "layer" if callable(self.module) else "layer.forward"
         cast = f", torch.autocast({self.device!r}, {autocast})" if autocast else ""
         arguments = "".join(f", {name}={value!r}" for name, value in self._keywords().items())
-        self.note(f"x{number} = {{}}" + ".requires_grad_()" * requires_grad, placed)
+        line = f"x{number} = {{}}" + ".requires_grad_()" * requires_grad
+        self.note("with torch.inference_mode(): " * inferring + line, placed)
         self.note(f"with torch.{grad_mode}(){cast}: y{number} = {call}(x{number}{arguments})")
         with (
             GRAD_MODES[grad_mode](),
@@ -206,33 +237,30 @@ class TorchLayer(Layer):
         values = None if tensor is None else self.from_own_axis(to_array(tensor))
         return Reading(name, values, stage, source + ".movedim(-1, 1)" * (self.channel_axis != 1))
 
-    def backward(
-        self, run: Run, dy: Array, *, layout: str = "contiguous", **how: Any
-    ) -> dict[str, Reading]:
-        self.backpropagate([(run, dy)], layout, **how)
+    def backward(self, run: Run, dy: Array, **how: Any) -> dict[str, Reading]:
+        self.backpropagate([(run, dy)], **how)
         return self.gradients(run)
 
     def backpropagate(
         self,
         runs: Sequence[tuple[Run, Array]],
         layout: str = "contiguous",
+        offset: bool = False,
         keep_graph: bool = False,
+        create_graph: bool = False,
     ) -> None:
         """One backward pass through all the runs. Gradients add to those already there."""
         stage = gradient_stage(runs[0][0].training)
-        hooks, self.upstream = [], []
+        losses, self.upstream = [], []
         for run, dy in runs:
-            if not run.y.requires_grad:
-                raise BadResult("forward", "gave an output with no gradient", stage)
-            placed = self.place(dy, layout, run.y.dtype)
-            self.upstream.append(upstream := placed.tensor())
-            # Handing backward() the gradient would import sympy, which is slow.
-            hooks.append(run.y.register_hook(lambda _, upstream=upstream: upstream))
-            self.note(f"{_variable(run)}.backward({{}}, retain_graph=True)", placed)
+            placed = self.place(dy, layout, run.y.dtype, offset)
+            self.upstream.append(placed.tensor())
+            if run.y.requires_grad:  # if not, the gradients stay None
+                losses.append(_Loss.apply(run.y, self.upstream[-1:]))
+            graph = "create_graph" if create_graph else "retain_graph"
+            self.note(f"{_variable(run)}.backward({{}}, {graph}=True)", placed)
         with self.calling("backward", stage):
-            torch.autograd.backward([run.y.sum() for run, _ in runs], retain_graph=keep_graph)
-        for hook in hooks:
-            hook.remove()
+            torch.autograd.backward(losses, None, keep_graph or create_graph, create_graph)
 
     def gradients(self, run: Run) -> dict[str, Reading]:
         stage, source = gradient_stage(run.training), f"x{_variable(run)[1:]}.grad"
@@ -251,10 +279,13 @@ class TorchLayer(Layer):
         return paths.get(self.module, path), self.source(path)
 
     def clear_gradients(self) -> None:
-        for path, value in paths.walk(self.module):
-            if isinstance(value, torch.Tensor) and value.is_leaf and value.grad is not None:
-                value.grad = None
-                self.note(f"{self.source(path)}.grad = None")
+        for role in PARAMETERS:
+            path = self.roles.get(role, "")
+            for owner in (path, path.rpartition(".")[0]):  # a row's gradient is its tensor's
+                tensor = paths.get(self.module, owner)
+                if isinstance(tensor, torch.Tensor) and tensor.is_leaf and tensor.grad is not None:
+                    tensor.grad = None
+                    self.note(f"{self.source(owner)}.grad = None")
 
     def second_order(self, run: Run, dy: Array, direction: Array) -> dict[str, Reading]:
         """The gradients of sum(direction * dx) in the input, the parameters and dy."""
@@ -275,10 +306,14 @@ class TorchLayer(Layer):
         file = io.BytesIO()
         with self.calling("state_dict()"):
             torch.save(self.module.state_dict(), file)
-        return file.getvalue()
+        self.note("saved = {key: value.clone() for key, value in layer.state_dict().items()}")
+        self._saved = file.getvalue()
+        return self._saved
 
     def restore(self, saved: bytes) -> None:
-        self.unscriptable()
+        if saved is not self._saved:
+            self.unscriptable()
+        self.note("layer.load_state_dict(saved)")
         with self.calling("load_state_dict()"):
             self.module.load_state_dict(torch.load(io.BytesIO(saved), weights_only=False))
 
@@ -286,7 +321,9 @@ class TorchLayer(Layer):
         other = copy.copy(self)
         with self.calling(how):
             other.module = duplicate(self.module)
-        other.unscriptable()
+        other.lines = None
+        if self.lines is not None and duplicate is copy.deepcopy:
+            other.lines = [*self.lines, ("layer = deepcopy(layer)", None)]
         return other
 
     def unscriptable(self) -> None:

@@ -1,0 +1,115 @@
+"""Random sequences of accepting, editing, reseeding, narrowing and merging."""
+
+import random
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from tests.conftest import ROOT
+from tests.diagnosis import diagnose, run_of
+from tests.zoo import faulty_backward, faulty_numerics, faulty_state, wild
+from tests.zoo.base import Plain
+from verification.engine.known.accept import accept
+from verification.results.merge import merge
+from verification.results.verdicts import EXIT_STATUS
+
+CLAIMS = [
+    *("*_uses_*", "tracked_variance", "input_layout_in_forward", "any_channel_count"),
+    *("large_offsets*", "state_is_saved*", "capabilities*"),
+]
+# Each fault's degrees, from none up, and the claim that shows it.
+FAULTS = {
+    "biased": (2, "tracked_variance"),
+    "one_pass": (2, "large_offsets*"),
+    "unsaved": (2, "state_is_saved*"),
+    "strided_error": (3, "input_layout_in_forward"),  # it grows
+    "channel_limit": (3, "any_channel_count"),  # it spreads
+}
+
+
+def edited(biased, one_pass, unsaved, strided_error, channel_limit):
+    class Layer(Plain):
+        def tracked_var(self, var, x):
+            return var if biased else super().tracked_var(var, x)
+
+        def var(self, x, mean):
+            return faulty_numerics.OnePass.var(self, x, mean) if one_pass else super().var(x, mean)
+
+        def hold(self, name, value):
+            self.register_buffer(name, value, persistent=not (unsaved and name == "running_var"))
+
+        def with_running(self, x):
+            wrong = x.shape[1] > (10**9, 1024, 64)[channel_limit]
+            return super().with_running(x) * (1.2 if wrong else 1)
+
+        def narrow(self, y, input):
+            strikes = self.training and min(input.stride()) == 2
+            return (y * (1, 1.01, 3)[strided_error * strikes]).to(input.dtype)
+
+    return Layer
+
+
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 9))]
+)
+def test_the_gate_is_green_exactly_when_nothing_new_is_wrong(folder, seed):
+    rng, file = random.Random(seed), Path("known.toml")
+    mine = '# Ours.\r\n[[deviation]]\r\nsubject = "x.py:X"  # kept\r\n'
+    mine += 'claim = "eps_default"\r\nreason = "Why."\r\n'
+    file.write_bytes(mine.encode())
+    degrees, accepted = dict.fromkeys(FAULTS, 0), dict.fromkeys(FAULTS, 0)
+
+    def run(claims):
+        layer, seed = edited(**degrees), rng.randrange(100)
+        return run_of(layer, claims=claims, dtypes=["float32"], known=str(file), seed=seed)
+
+    for _ in range(14):
+        name = rng.choice(list(FAULTS))
+        degrees[name] = rng.randrange(FAULTS[name][0])
+        claims = rng.choice([CLAIMS, rng.sample(CLAIMS, 3)])
+        seen = [name for name, (_, claim) in FAULTS.items() if claim in claims]
+        results = run(claims) if rng.random() < 0.7 else merge([run(claims[:2]), run(claims[2:])])
+        is_new = any(degrees[name] > accepted[name] for name in seen)
+        assert EXIT_STATUS[results.verdict] == is_new, (degrees, accepted, claims)
+        if rng.random() < 0.5:
+            assert EXIT_STATUS[accept(file, results)[0].verdict] == 0
+            accepted |= {name: max(degrees[name], accepted[name]) for name in seen}
+        assert file.read_bytes().startswith(mine.encode()) and tomllib.loads(file.read_text())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "layer",
+    [
+        faulty_numerics.OnePass,
+        faulty_numerics.StaysInHalf,
+        faulty_backward.ViewsItsInput,
+        faulty_state.KeepsGraph,
+    ],
+)
+def test_a_finding_is_one_short_entry_that_holds_on_other_seeds(folder, layer):
+    assert accept(Path("known.toml"), run_of(layer))[1] == 1
+    assert len(Path("known.toml").read_text().splitlines()) < 25
+    for seed in (1, 2):
+        assert (
+            diagnose(layer, known="known.toml", seed=seed, strict=True)["verdict"]
+            == "conforms_with_exceptions"
+        )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "layer",
+    [
+        *(
+            faulty_numerics.OnePass,
+            faulty_numerics.DropsPartialBatchTile,
+            faulty_backward.IgnoresWeightStride,
+        ),
+        *(faulty_backward.SkipsSumsThatDxNeeds, faulty_state.CachesBessel, wild.Nhwc),
+    ],
+)
+def test_a_file_that_the_first_release_wrote_keeps_its_layer_green(layer):
+    file = ROOT / f"tests/stored/format-1/{layer.__name__}.toml"
+    assert diagnose(layer, known=str(file))["verdict"] == "conforms_with_exceptions"

@@ -1,0 +1,47 @@
+"""What a layer took when its gate was set up, it must go on taking."""
+
+from verification.harness.checker import Checker
+from verification.harness.claim import FIELD, MATHS, ONE, Topic
+from verification.harness.provisos import Proviso
+from verification.reference.cases import Case
+from verification.reference.precision import PRECISIONS
+from verification.subjects.discover import features
+from verification.subjects.drive.constructor import STAND_INS
+
+topic = Topic(
+    "capabilities", FIELD, "A model that relied on it stops, and no other claim is tried there."
+)
+
+
+@topic.claim(
+    MATHS,
+    dtypes=ONE,
+    provided=[
+        Proviso(
+            lambda checker, _: checker.discovery.pinned or _declared(checker),
+            "nothing is pinned for it; --accept pins what it takes",
+        )
+    ],
+    fault="It no longer takes a rank, dtype or option",
+    fix="Restore it. If the loss is meant, --accept pins what it takes now.",
+)
+def capabilities_are_kept(checker: Checker, case: Case) -> None:
+    """It takes the ranks, dtypes and options that are pinned for it, or that its Subject names."""
+    discovery, pinned = checker.discovery, checker.discovery.pinned
+    for option in _declared(checker):
+        checker.layer(case, **{option: STAND_INS[option]})  # if it raises, the claim fails
+        checker.score.compared.add(option)
+    if pinned is None:
+        return
+    lost = [name for name in pinned.options if name not in features.options_of(discovery.lacks)]
+    for dtype, ranks in pinned.ranks.items():
+        taken = discovery.ranks(PRECISIONS[dtype])[0] if dtype not in discovery.fatal else ranks
+        lost += (
+            [f"rank {rank} in {dtype}" for rank in ranks if rank not in taken] if taken else [dtype]
+        )
+    checker.require(not lost, "capabilities", f"it no longer takes {', '.join(lost)}")
+
+
+def _declared(checker: Checker) -> list[str]:
+    declared = checker.driver.subject.options or {}
+    return [name for name in declared if name in STAND_INS and name in checker.driver.options]

@@ -1,0 +1,77 @@
+"""A known-deviations file as tables, and the subjects that they name."""
+
+import os
+import re
+import tomllib
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from verification.common.errors import UsageError, did_you_mean
+
+FORMAT = 1
+
+
+def tables_in(path: Path, key: str) -> list[Any]:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise UsageError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from error
+    try:
+        document = lowered(tomllib.loads(text), ("format", "deviation", "takes"))
+        if document.get("format", FORMAT) != FORMAT:
+            raise ValueError(
+                f"it has format {document['format']!r}; this bnverify reads the number {FORMAT}"
+            )
+        if not isinstance(tables := document.get(key, []), list):
+            raise ValueError(f"write each entry under [[{key}]], with double brackets")
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path}: {error}") from error
+    return tables
+
+
+def lowered(table: Any, keys: Collection[str]) -> dict[str, Any]:
+    if not isinstance(table, dict):
+        raise ValueError(f"expected a table with keys among {', '.join(keys)}, not {table!r}")
+    return {choice("key", key, keys): value for key, value in table.items()}
+
+
+def choice(what: str, word: object, choices: Collection[str]) -> str:
+    if (clean := str(word).strip().lower()) not in choices:
+        raise ValueError(f"there is no {what} {word!r}{did_you_mean(clean, choices, cutoff=0)}")
+    return clean
+
+
+def is_meant(listed: str, name: str, others: Collection[str] = ()) -> bool:
+    """Whether a table for `listed` is this subject's, and not one of the run's other subjects'."""
+    if not (own := _closeness(listed, name)):
+        return False
+    rivals = [other for other in others if other != name and _closeness(listed, other) >= own]
+    if tied := [other for other in rivals if _closeness(listed, other) == own]:
+        raise UsageError(
+            f"the entry for {listed} fits both {name} and {tied[0]}; give its whole path"
+        )
+    return not rivals
+
+
+def _closeness(listed: str, name: str) -> int:
+    """`models/bn.py:BN` on the command line is `models.bn:BN`, or `bn:BN`, to a test suite."""
+    if listed == name:
+        return 3
+    (first, own), (second, other) = (text.rpartition(":")[::2] for text in (listed, name))
+    files = [_file(first), _file(second)]
+    if all(files):
+        return 2 * (files[0] == files[1] and own == other)
+    short, long = sorted((_parts(first), _parts(second)), key=len)
+    fits = own == other and bool(short) and long[-len(short) :] == short
+    return fits * (1 + (short == long))
+
+
+def _parts(where: str) -> list[str]:
+    return list(filter(None, re.split(r"[./\\]", where.removesuffix(".py"))))
+
+
+def _file(where: str) -> Path | None:
+    """The file that a path or a dotted name leads to from here, if it does."""
+    paths = Path(where.replace("\\", "/")), Path(where.replace(".", "/") + ".py")
+    return next((path.resolve() for path in paths if os.path.isfile(path)), None)

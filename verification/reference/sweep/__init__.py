@@ -1,0 +1,1 @@
+"""Scenarios from independent factors, and the language in which their failures are told."""

@@ -1,0 +1,214 @@
+"""What a kernel may branch on. The first level of each factor is its plainest."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Literal
+
+from verification.reference.cases.case import DEAD, LARGE_MEAN, SMALL_VARIANCE, TAME, Case, Data
+from verification.reference.cases.layouts import LAYOUTS, Shape, lookalikes
+from verification.reference.precision import ALL
+
+# Lenient, on ordinary data; strict; or lenient on data that strains the dtype's range.
+Bound = Literal["maths", "accuracy", "range"]
+PLAIN_SIZES = 3, 5, 4, 3  # N, C, H, W
+
+
+@dataclass(frozen=True)
+class Facts:
+    """A scenario as conditions see it."""
+
+    levels: dict[str, tuple[str, ...]]  # each factor's level, then those that look like it
+    sizes: dict[str, int]
+
+    def level(self, name: str) -> str:
+        return self.levels[name][0]
+
+
+@dataclass(frozen=True)
+class Scenario:
+    """One judged call of a layer, with what leads up to it."""
+
+    case: Case
+    dtype: str
+    bound: Bound = "maths"
+
+    def but(self, **changes: Any) -> "Scenario":
+        return Scenario(self.case.but(**changes), self.dtype, self.bound)
+
+    def softened(self) -> "Scenario":
+        """Without all that merely poor arithmetic fails on."""
+        if self.bound == "maths":
+            return self
+        case = self.case.but(data=self.revealing_data, autocast=False, dtypes=ALL)
+        return Scenario(case, self.dtype)
+
+    @property
+    def revealing_data(self) -> Data:
+        """A small variance shows an error in eps. In float16 it would also strain the range."""
+        return TAME if self.dtype.startswith("float16") else SMALL_VARIANCE
+
+    @cached_property
+    def facts(self) -> Facts:
+        case = self.case
+        levels: dict[str, tuple[str, ...]] = {n: (f.read(self),) for n, f in FACTORS.items()}
+        levels |= {"data": case.data.traits, "case": (case.variant,)}
+        levels["x"] = lookalikes(case.shape, case.x_layout)
+        levels["dy"] = lookalikes(case.shape, case.dy_layout)
+        if not case.training and "track_running_stats" in case.off:
+            levels["mode"] += ("training",)  # it takes the batch's statistics
+        return Facts(levels, sizes_of(case.shape))
+
+
+def sizes_of(shape: Shape) -> dict[str, int]:
+    batch, channels, *image = shape
+    *_, height, width = 1, 1, *image
+    area = math.prod(image)
+    return {
+        **{"N": batch, "C": channels, "image": area, "W": width, "H": height},
+        **{"count": batch * area, "values": batch * channels * area},
+    }
+
+
+def in_rank(shape: Shape, rank: int) -> Shape:
+    """The same batch, channels and image. In rank 2 there is no image."""
+    if rank == len(shape):
+        return shape
+    *outer, width = shape[2:] or PLAIN_SIZES[2:]
+    height = math.prod(outer)
+    depth = next((factor for factor in (2, 3, 5) if height % factor == 0), 1)
+    images = {2: (), 3: (height * width,), 4: (height, width), 5: (depth, height // depth, width)}
+    return (*shape[:2], *images[rank])
+
+
+@dataclass(frozen=True)
+class Factor:
+    levels: tuple[str, ...]
+    read: Callable[[Scenario], str]
+    put: Callable[[Scenario, str], Scenario]
+    family: str = ""  # one slip in a kernel often answers to several factors of a family
+
+
+def _field(name: str, values: Mapping[str, Any], family: str = "") -> Factor:
+    names = {value: level for level, value in values.items()}
+    return Factor(
+        tuple(values),
+        lambda scenario: names.get(getattr(scenario.case, name), ""),
+        lambda scenario, level: scenario.but(**{name: values[level]}),
+        family,
+    )
+
+
+def _named(name: str, levels: tuple[str, ...], family: str) -> Factor:
+    return _field(name, {level: level for level in levels}, family)
+
+
+def _flag(name: str, plain: bool = False, family: str = "") -> Factor:
+    return _field(name, {str(plain): plain, str(not plain): not plain}, family)
+
+
+def _unless_listed(name: str, member: str, family: str = "") -> Factor:
+    def put(scenario: Scenario, level: str) -> Scenario:
+        members = {*getattr(scenario.case, name)} - {member} | (
+            {member} if level == "False" else set()
+        )
+        return scenario.but(**{name: tuple(sorted(members))})
+
+    return Factor(
+        ("True", "False"), lambda s: str(member not in getattr(s.case, name)), put, family
+    )
+
+
+EPS = {"default": None, "large": 0.7, "small": 1e-8}
+MOMENTA = {"default": None, "unusual": 0.37, "None": None, "0": 0.0, "1": 1.0}
+
+
+def _eps(scenario: Scenario) -> str:
+    eps = scenario.case.eps
+    return "default" if eps is None else "small" if eps < 1e-5 else "large"
+
+
+def _momentum(scenario: Scenario) -> str:
+    if scenario.case.cumulative:
+        return "None"
+    return {None: "default", 0.0: "0", 1.0: "1"}.get(scenario.case.momentum, "unusual")
+
+
+VECTOR_LAYOUTS = "contiguous", "sliced", "offset"
+CALLS_BEFORE = (
+    *("none", "same", "smaller_batch", "larger_batch", "other_image", "other_layout"),
+    *("other_dtype", "other_mode", "other_grad_mode", "other_state"),
+)
+BACKWARDS = "once", "twice", "accumulated", "after_another_forward", "with_create_graph"
+DATA = {
+    "ordinary": TAME,
+    "small_variance": SMALL_VARIANCE,
+    "large_mean": LARGE_MEAN,
+    "constant": DEAD,
+}
+
+# In the order in which a trigger is told.
+FACTORS = {
+    "mode": _field("training", {"training": True, "eval": False}),
+    "dtype": Factor(ALL, lambda s: s.dtype, lambda s, level: replace(s, dtype=level)),
+    "rank": Factor(
+        ("4", "3", "5", "2"),
+        lambda s: str(s.case.rank),
+        lambda s, level: s.but(shape=in_rank(s.case.shape, int(level))),
+        "size",
+    ),
+    "x": _named("x_layout", tuple(LAYOUTS)[:-1], "layout"),
+    "x_offset": _flag("x_offset", family="layout"),
+    "dy": _named("dy_layout", tuple(LAYOUTS), "layout"),
+    "dy_offset": _flag("dy_offset", family="layout"),
+    "parameters": _named("parameter_layout", VECTOR_LAYOUTS, "state"),
+    "statistics": _named("statistics_layout", VECTOR_LAYOUTS, "state"),
+    "grad_mode": _named("grad_mode", ("enable_grad", "no_grad", "inference_mode"), "autograd"),
+    **{
+        f"{name}.requires_grad": _unless_listed("frozen", name, "autograd")
+        for name in ("input", "weight", "bias")
+    },
+    "affine": _unless_listed("off", "affine", "autograd"),
+    "bias": _unless_listed("off", "bias", "autograd"),
+    "track_running_stats": _unless_listed("off", "track_running_stats"),
+    "eps": Factor(tuple(EPS), _eps, lambda s, level: s.but(eps=EPS[level])),
+    "momentum": Factor(
+        tuple(MOMENTA),
+        _momentum,
+        lambda s, level: s.but(momentum=MOMENTA[level], cumulative=level == "None"),
+    ),
+    "backward": _named("backward", BACKWARDS, "history"),
+    "before": _named("before", CALLS_BEFORE, "history"),
+    "autocast": _flag("autocast"),
+    "deterministic": _flag("deterministic", plain=True),
+}
+SIZES = tuple(sizes_of(PLAIN_SIZES))
+
+
+def family_of(name: str) -> str:
+    """A factor with no relatives has none."""
+    return "size" if name in SIZES else FACTORS[name].family if name in FACTORS else name
+
+
+def plain_case(rank: int = 4, **changes: Any) -> Case:
+    return Case(in_rank(PLAIN_SIZES, rank), TAME, **changes)
+
+
+def varying(
+    *names: str, ranks: tuple[int, ...] = (4,), shapes: tuple[Shape, ...] = ()
+) -> list[Case]:
+    """Every combination of these factors' levels but the plainest, in both modes."""
+    starts = [plain_case(rank, fixed_rank=len(ranks) > 1) for rank in ranks]
+    plain = scenarios = [Scenario(case, ALL[0]) for case in starts]
+    if shapes:
+        plain, scenarios = (
+            [],
+            [s.but(shape=in_rank(shape, s.case.rank)) for s in plain for shape in shapes],
+        )
+    for factor in (FACTORS[name] for name in names):
+        scenarios = [
+            factor.put(scenario, level) for scenario in scenarios for level in factor.levels
+        ]
+    cases = [scenario.case for scenario in scenarios if scenario not in plain]
+    return [*cases, *(case.but(training=False) for case in cases)]

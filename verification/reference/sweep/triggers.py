@@ -1,0 +1,135 @@
+"""A trigger is a list of short conditions, such as ["eval", "x=channels_last", "C>1024"].
+
+All must hold. They are text because results and known-deviations files store them.
+"""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cache
+
+from verification.reference.sweep.factors import FACTORS, SIZES, Facts
+
+Trigger = Sequence[str]
+BARE = "mode", "grad_mode"  # their levels speak for themselves
+NAMES = (*FACTORS, *SIZES, "data", "case")
+PATTERN = re.compile(r"([\w.]+)\s*(?:%\s*(\d+)\s*)?(!=|=|>|<)(.*)")
+
+
+@dataclass(frozen=True)
+class Condition:
+    name: str
+    operator: str  # =, !=, > or <
+    values: tuple[str, ...]  # any of these
+    modulus: int = 0
+
+    def __str__(self) -> str:
+        if self.name in BARE and self.operator == "=":
+            return "|".join(self.values)
+        modulo = f"%{self.modulus}" if self.modulus else ""
+        return f"{self.name}{modulo}{self.operator}{'|'.join(self.values)}"
+
+    def holds(self, facts: Facts) -> bool:
+        if self.name in SIZES:
+            size = facts.sizes[self.name]
+            return self.admits((str(size % self.modulus if self.modulus else size),))
+        return self.admits(facts.levels[self.name])
+
+    def admits(self, levels: tuple[str, ...]) -> bool:
+        if self.operator == "=":
+            return any(level in self.values for level in levels)
+        if self.operator == "!=":
+            return levels[0] not in self.values
+        size, limit = int(levels[0]), int(self.values[0])
+        return size > limit if self.operator == ">" else size < limit
+
+
+def _spelt(word: str, choices: Iterable[str], what: str) -> str:
+    choices = list(choices)
+    for choice in choices:
+        if choice.lower() == word.strip().lower():
+            return choice
+    raise ValueError(f"{word.strip()!r} is no {what}; choose from {', '.join(choices)}")
+
+
+@cache
+def condition(text: str) -> Condition:
+    """Raises ValueError, with the cause, for a text that is none."""
+    if not (match := PATTERN.fullmatch(text.strip())):
+        first = text.partition("|")[0].strip().lower()
+        name = next((name for name in BARE if first in FACTORS[name].levels), "mode")
+        return condition(f"{name}={text}")
+    name, values = _spelt(match[1], NAMES, "factor"), tuple(map(str.strip, match[4].split("|")))
+    if name in SIZES:
+        if not all(value.isdecimal() for value in values) or match[2] == "0":
+            raise ValueError(f"{text!r} must compare {name} with a whole number")
+    elif match[2] or match[3] in "<>":
+        raise ValueError(f"{text!r}: {name} is no size, so it takes = or !=")
+    elif name in FACTORS:
+        values = tuple(_spelt(value, FACTORS[name].levels, f"level of {name}") for value in values)
+    return Condition(name, match[3], values, int(match[2] or 0))
+
+
+def holds(trigger: Trigger, facts: Facts) -> bool:
+    return all(condition(text).holds(facts) for text in trigger)
+
+
+def names_in(trigger: Trigger) -> list[str]:
+    return [condition(text).name for text in trigger]
+
+
+def in_order(conditions: Iterable[Condition]) -> list[str]:
+    return [str(found) for found in sorted(conditions, key=lambda c: NAMES.index(c.name))]
+
+
+def among(name: str, failing: Sequence[str], passing: Sequence[str]) -> Condition:
+    """The shorter way to say which levels fail."""
+    if len(failing) > len(passing) + 1 and name not in ("dtype", "rank", *BARE):
+        return Condition(name, "!=", tuple(passing))
+    return Condition(name, "=", tuple(sorted(failing) if name == "rank" else failing))
+
+
+def united(first: Trigger, second: Trigger) -> list[str] | None:
+    """One trigger for where either holds, if that can be said exactly."""
+    own, other = (
+        [condition(text) for text in a if text not in b]
+        for a, b in ((first, second), (second, first))
+    )
+    common = [condition(text) for text in first if text in second]
+    if _implies(own, other) or _implies(other, own):
+        return list(second if _implies(own, other) else first)
+    if len(own) == len(other) == 1 and own[0].name == other[0].name and own[0].name not in SIZES:
+        name = own[0].name
+        if own[0].operator == other[0].operator == "=":
+            values = dict.fromkeys((*own[0].values, *other[0].values))
+            everything = name in FACTORS and values.keys() >= set(FACTORS[name].levels)
+            return in_order(common + [Condition(name, "=", tuple(values))] * (not everything))
+    return None
+
+
+def _implies(narrow: list[Condition], wide: list[Condition]) -> bool:
+    return all(any(_within(own, other) for own in narrow) for other in wide)
+
+
+def _within(narrow: Condition, wide: Condition) -> bool:
+    if (narrow.name, narrow.modulus) != (wide.name, wide.modulus):
+        return False
+    if narrow.operator == "=":
+        return all(wide.admits((value,)) for value in narrow.values)
+    if narrow.operator != wide.operator:
+        return False
+    if narrow.operator == "!=":
+        return set(wide.values) <= set(narrow.values)
+    return (int(narrow.values[0]) > int(wide.values[0])) == (narrow.operator == ">")
+
+
+def simplified(triggers: Iterable[Trigger]) -> list[list[str]]:
+    """As few triggers as hold in the same places."""
+    kept: list[list[str]] = []
+    for trigger in map(list, triggers):
+        for other in list(kept):
+            if (both := united(other, trigger)) is not None:
+                kept.remove(other)
+                trigger = both
+        kept.append(trigger)
+    return kept

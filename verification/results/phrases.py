@@ -1,0 +1,108 @@
+"""A trigger in words: "only in eval, on channels-last input, with affine=False"."""
+
+from verification.reference.cases.layouts import LAYOUTS
+from verification.reference.precision import HALF
+from verification.reference.sweep.factors import SIZES
+from verification.reference.sweep.triggers import Condition, condition
+
+MEASURES = {
+    **{"N": "batch size", "C": "channel count", "image": "image size", "W": "width"},
+    **{"H": "height", "count": "number of values a channel", "values": "number of values"},
+}
+# For each factor: the sentence, and the words for its levels where their names will not do.
+PHRASES: dict[str, tuple[str, dict[str, str]]] = {
+    "mode": ("in {}", {}),
+    "dtype": ("in {}", {}),
+    "rank": ("in rank {}", {}),
+    "x": ("on {} input", LAYOUTS),
+    "dy": (
+        "with a {} upstream gradient",
+        LAYOUTS | {"scalar": "scalar-expanded (as y.sum() gives)"},
+    ),
+    "x_offset": ("on input that has a storage offset", {}),
+    "dy_offset": ("with an upstream gradient that has a storage offset", {}),
+    "parameters": ("with {} parameters", {"sliced": "strided"}),
+    "statistics": ("with {} running statistics", {"sliced": "strided"}),
+    "grad_mode": (
+        "under {}",
+        {name: name for name in ("enable_grad", "no_grad", "inference_mode")},
+    ),
+    "input.requires_grad": ("when the input needs no gradient", {}),
+    "weight.requires_grad": ("with a frozen scale", {}),
+    "bias.requires_grad": ("with a frozen shift", {}),
+    "eps": ("with {} eps", {"default": "the default", "large": "a large", "small": "a small"}),
+    "momentum": ("with momentum {}", {"default": "at its default", "unusual": "0.37"}),
+    "backward": (
+        "when backward runs {}",
+        {
+            "accumulated": "without clearing gradients",
+            "with_create_graph": "with create_graph=True",
+        },
+    ),
+    "before": (
+        "after {}",
+        {
+            "none": "no earlier call",
+            "same": "a like call",
+            "smaller_batch": "a smaller batch",
+            "larger_batch": "a larger batch",
+            "other_image": "another image size",
+            "other_layout": "another layout",
+            "other_dtype": "another dtype",
+            "other_mode": "a call in the other mode",
+            "other_grad_mode": "a call in another grad mode",
+            "other_state": "a call and a change of its state",
+        },
+    ),
+    "autocast": ("under autocast", {}),
+    "deterministic": ("with deterministic algorithms off", {}),
+    "data": (
+        "on data with {}",
+        {
+            "large_mean": "a large mean",
+            "small_variance": "a variance near eps",
+            "constant": "a constant channel",
+        },
+    ),
+    "case": ("in the case {}", {"": "without a name"}),
+}
+
+
+def in_words(alternatives: list[list[str]], exact: bool) -> str:
+    """`exact` says that the other levels were tried, and are right."""
+    common = [text for text in alternatives[0] if all(text in other for other in alternatives)]
+    rest = [
+        " and ".join(_phrase(t) for t in trigger if t not in common) for trigger in alternatives
+    ]
+    parts = [*map(_phrase, common), *[", or ".join(rest)] * all(rest)]
+    if not parts:
+        return ""
+    return f"only {', '.join(parts)}; right otherwise" if exact else ", ".join(parts)
+
+
+def _phrase(text: str) -> str:
+    found = condition(text)
+    if found.name in SIZES:
+        return f"when the {MEASURES[found.name]} is {_size(found)}"
+    if found.name not in PHRASES:
+        return f"with {text}"
+    sentence, words = PHRASES[found.name]
+    if (found.name, found.operator, set(found.values)) == ("dtype", "=", set(HALF)):
+        return "in half precision"
+    levels = " or ".join(
+        words.get(v, v if found.name == "dtype" else v.replace("_", " ")) for v in found.values
+    )
+    if found.operator == "=":
+        return sentence.format(levels)
+    if found.values in (("contiguous",), ("none",)):
+        return sentence.format("non-contiguous" if found.name != "before" else "any earlier call")
+    return f"not {sentence.format(levels)}"
+
+
+def _size(found: Condition) -> str:
+    value = " or ".join(found.values)
+    if found.modulus and value == "0":
+        return f"{'a' if found.operator == '=' else 'no'} multiple of {found.modulus}"
+    if found.modulus:
+        return f"{'not ' * (found.operator == '!=')}{value} more than a multiple of {found.modulus}"
+    return {">": "above ", "<": "below ", "=": "", "!=": "not "}[found.operator] + value

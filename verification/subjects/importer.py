@@ -1,0 +1,103 @@
+"""Import a target as Python itself would."""
+
+import ast
+import importlib
+import importlib.util
+import os
+import sys
+import sysconfig
+import zlib
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from pathlib import Path
+from types import ModuleType
+
+from verification.common.errors import UsageError, describe
+from verification.subjects import frameworks
+from verification.subjects.drive import global_state
+from verification.subjects.source import OURS, file_of, is_the_users
+
+STDLIB = sysconfig.get_path("stdlib")
+_IMPORTED: set[str] = set()  # the user's modules that earlier targets of this process brought in
+
+
+def imported(where: str) -> tuple[ModuleType, list[ModuleType]]:
+    """The module of a file or a dotted name, and all that its import brought in."""
+    os.environ.setdefault("KERAS_BACKEND", "torch")
+    is_file = where.lower().endswith(".py") or "/" in where or os.sep in where
+    if is_file and not Path(where).is_file():
+        raise UsageError(f"there is no file {where}")
+    arguments, sys.argv = sys.argv, [where]  # a demo in the file may parse them
+    before = dict(sys.modules)
+    try:
+        with global_state.kept(set()):
+            module = _from_file(Path(where).resolve()) if is_file else _from_name(where)
+    except UsageError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise UsageError(f"importing {where} raised {describe(error)}{_hint(error)}") from error
+    finally:
+        sys.argv = arguments
+    new = {name: m for name, m in sys.modules.items() if before.get(name) is not m}
+    _IMPORTED.update(name for name, m in new.items() if (file := file_of(m)) and is_the_users(file))
+    return module, list(new.values())
+
+
+def _hint(error: BaseException) -> str:
+    if isinstance(error, ImportError) and (error.name or "").partition(".")[0] == OURS.name:
+        other = PathFinder.find_spec(OURS.name)
+        if other and other.origin and not Path(other.origin).is_relative_to(OURS):
+            return (
+                f"\n{other.origin} has the name of bnverify's own package, so it cannot be imported"
+            )
+    return frameworks.install_hint(error)
+
+
+def _look_in(*folders: Path) -> None:
+    """Ahead of installed packages, but behind the standard library, which torch imports lazily."""
+    own = list(dict.fromkeys(map(str, folders)))
+    sys.path[:] = [STDLIB, *own, *(entry for entry in sys.path if entry not in (STDLIB, *own))]
+    importlib.invalidate_caches()
+    for name in _IMPORTED & sys.modules.keys():  # an earlier target's namesake must not stand in
+        spec, file = PathFinder.find_spec(name.partition(".")[0], own), file_of(sys.modules[name])
+        places = (spec.submodule_search_locations or [spec.origin or ""]) if spec else []
+        if places and file and not any(file.is_relative_to(str(place)) for place in places):
+            del sys.modules[name]
+
+
+def _from_name(name: str) -> ModuleType:
+    if not name.startswith(f"{OURS.name}.subjects."):
+        _look_in(Path.cwd())
+    return importlib.import_module(name)
+
+
+def _from_file(path: Path) -> ModuleType:
+    root, parts = path.parent, [path.stem]
+    while (root / "__init__.py").exists():  # inside a package, relative imports must work
+        root, parts = root.parent, [root.name, *parts]
+    if root == path.parent and _imports_relatively(path):  # a package needs no __init__.py
+        root = Path.cwd() if Path.cwd() in path.parent.parents else root.parent
+        parts = list(path.relative_to(root).with_suffix("").parts)
+    _look_in(root, Path.cwd())
+    if str(path.parent) not in sys.path:  # last, since no plain import would look there
+        sys.path.append(str(path.parent))
+    if path.suffix == ".py" and all(part.isidentifier() for part in parts):
+        spec = importlib.util.find_spec(parts[0])
+        places = (spec.submodule_search_locations or [spec.origin or ""]) if spec else []
+        if any(path.is_relative_to(Path(place).resolve()) for place in places if place):
+            module = importlib.import_module(".".join(parts))
+            if file_of(module) == path:
+                return module
+    # Its own name is taken, or is no module name.
+    name = f"target_{zlib.crc32(bytes(path)):x}"
+    if name not in sys.modules:
+        loader = SourceFileLoader(name, str(path))
+        module = importlib.util.module_from_spec(ModuleSpec(name, loader))
+        module.__file__ = str(path)
+        sys.modules[name] = module
+        loader.exec_module(module)
+    return sys.modules[name]
+
+
+def _imports_relatively(path: Path) -> bool:
+    nodes = ast.walk(ast.parse(path.read_bytes(), str(path)))
+    return any(isinstance(node, ast.ImportFrom) and node.level for node in nodes)

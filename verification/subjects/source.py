@@ -1,0 +1,60 @@
+"""Which code a subject is, so that results for different code are never taken for one another."""
+
+import hashlib
+import inspect
+import sysconfig
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from verification import layers
+from verification.common.files import shown_path
+
+OURS, TORCH = Path(__file__).parent.parent, Path(torch.__path__[0])
+LIBRARIES = [
+    Path(sysconfig.get_path(name)) for name in ("stdlib", "platstdlib", "purelib", "platlib")
+]
+
+
+@dataclass(frozen=True)
+class Source:
+    file: str
+    sha256: str
+
+
+def is_the_users(file: Path) -> bool:
+    installed = any(part.endswith("-packages") for part in file.parts)
+    return not (installed or any(map(file.is_relative_to, (*LIBRARIES, OURS))))
+
+
+def file_of(thing: Any) -> Path | None:
+    with suppress(TypeError, OSError):
+        return Path(inspect.getfile(thing)).resolve()
+    return None
+
+
+def source_of(
+    layer: Any, module: ModuleType, imported: Iterable[ModuleType], args: Mapping[str, Any]
+) -> Source:
+    """The hash covers the target's file, its class's, and the user's modules that it imported.
+
+    It leaves out torch and compiled files, which differ from one machine to the next.
+    """
+    own = [file for file in map(file_of, (layer, module, *getattr(layer, "__mro__", ()))) if file]
+    files = {*own, *(file for file in map(file_of, imported) if file and is_the_users(file))}
+    if own and own[0].is_relative_to(OURS):
+        files |= set(Path(layers.__path__[0]).glob("*.py"))
+    python = (
+        f
+        for f in files
+        if f.suffix.lower() == ".py" and f.is_file() and not f.is_relative_to(TORCH)
+    )
+    contents = sorted(file.read_bytes().replace(b"\r\n", b"\n") for file in python)
+    digest = hashlib.sha256(b"\0".join(contents) + repr(sorted(args.items())).encode() * bool(args))
+    shown = next((file for file in own if not file.is_relative_to(OURS)), own[0] if own else None)
+    return Source(shown_path(shown) if shown else module.__name__, digest.hexdigest())
