@@ -10,7 +10,7 @@ from tests.zoo.base import Plain, count
 from verification.engine.sweep import sweep_cases
 from verification.reference.cases.layouts import is_genuine
 from verification.reference.precision import ALL
-from verification.reference.sweep.factors import Scenario
+from verification.reference.sweep.factors import Facts, Scenario
 from verification.reference.sweep.triggers import holds
 from verification.subjects.drive.device import CPU
 
@@ -106,18 +106,14 @@ def swept(thorough=False):
     """The facts of each scenario that a layer with every option is given."""
     target = target_for(Plain, thorough=thorough)
     lab = target.lab(CPU)
-    return [
-        Scenario(case, dtype).facts
-        for dtype in ALL
-        for case in sweep_cases(lab.checker(dtype, "maths"), target.request)
-        if is_genuine(case.shape, case.x_layout)
-    ]
+    cases = ((c, d) for d in ALL for c in sweep_cases(lab.checker(d, "maths"), target.request))
+    facts = [Scenario(*pair).facts for pair in cases if is_genuine(pair[0].shape, pair[0].x_layout)]
+    # A planted fault asks for the very level, and not for one that looks like it.
+    return [Facts({name: f.levels[name][:1] for name in f.levels}, f.sizes) for f in facts]
 
 
 def is_met(trigger, thorough=False):
-    # Eval without statistics counts as training for a trigger, but not for a planted fault.
-    own = (f for f in swept(thorough) if "training" not in trigger or f.level("mode") == "training")
-    return any(holds(trigger, facts) for facts in own)
+    return any(holds(trigger, facts) for facts in swept(thorough))
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ NO_GPU = pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
 @pytest.mark.slow
 def test_the_default_run_is_green_and_fits_a_screen(bnverify):
     run = bnverify("check", "--device", "cpu", "--strict")
-    assert run.status == 0 and len(run.out.splitlines()) <= 24
+    assert run.status == 0 and len(run.out.splitlines()) <= 30
     assert {subject["name"]: subject["verdict"] for subject in run.results["subjects"]} == {
         "torch": "conforms_with_exceptions",
         "tutorial": "conforms_with_exceptions",

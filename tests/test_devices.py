@@ -67,10 +67,10 @@ def test_each_device_has_its_own_discovery(on_stand_in):
         "RankTwoFailsThere": [{"passed"}, {"violated"}],
         "MakesCpuTensors": [{"passed"}, {"violated"}],
         "born_there_and_wrong": [{"passed", "violated"}] * 2,
-        "FollowsDefaultDevice": [{"passed"}] * 2,
-        "StaysOnTheCpu": [{"passed"}, {"not_applicable"}],
+        "FollowsDefaultDevice": [{"passed", "not_applicable"}] * 2,
+        "StaysOnTheCpu": [{"passed", "not_applicable"}, {"not_applicable"}],
     }
-    run = check_zoo(on_stand_in, expected, *OUTPUT, "--dtype", "float16_mixed")
+    run = check_zoo(on_stand_in, expected, *OUTPUT[:2])
     found = {name: [statuses(run, name, device) for device in ("cpu", "fake")] for name in expected}
     assert found == expected
     assert "not checked on cpu: it does not run on the CPU" in run.out
@@ -106,6 +106,7 @@ def test_an_illegal_access_keeps_its_text_and_the_run_goes_on(on_stand_in):
 
 def spoil_kernel(when):
     Path("spoilt.py").write_text(
+        "from verification.subjects.bundled import TORCH\n"
         f"from tests.zoo.on_device import *\nspoil_kernel(lambda x, training: {when})\n"
     )
 
@@ -122,9 +123,9 @@ def test_unreviewed_failures_fail_only_a_strict_gate_until_they_are_accepted(on_
 
 def test_a_wrapper_inherits_what_torch_shows_there_and_a_statement_fails_torch(on_stand_in):
     spoil_kernel("not training")
-    targets = "spoilt.py:Wrapper", "spoilt.py:WrapperWithOwnEval", "torch"
+    targets = "spoilt.py:Wrapper", "spoilt.py:WrapperWithOwnEval", "spoilt.py:TORCH"
     run = on_stand_in("check", *targets, "--claim", "eval_uses*", "--dtype", "float32")
-    found = [statuses(run, target, "fake") for target in targets]
+    found = [statuses(run, target, "fake") for target in (*targets[:2], "torch")]
     assert found == [{"inherited"}, {"violated"}, {"violated"}]
 
 

@@ -80,14 +80,13 @@ def test_a_crash_in_one_dtype_is_not_taken_for_lacking_it(bnverify, layer_file):
         ("None", "returned None"),
         ("y.flatten()", "returned shape"),
         ("(y, y)", "returned a tuple"),
-        ("y if self.training else None", "returned None"),
-        ("y * float('nan')", "nan"),
+        ("y.to(input) if self.training else None", "returned None"),
+        ("y.to(input) * float('nan')", "nan"),
     ],
 )
 def test_a_result_that_is_no_output_is_a_violation(bnverify, layer_file, result, message):
-    run = bnverify(
-        "check", layer_file(f"def narrow(self, y, input): return {result}"), "--claim", "[!a]*"
-    )
+    target = layer_file(f"def narrow(self, y, input): return {result}")
+    run = bnverify("check", target, "--claim", "[!a]*", "--dtype", "float32")
     assert (run.status, run.claims("error")) == (1, set()) and message in run.out
     assert len(run.results["subjects"][0]["findings"]) == 1
 

@@ -1,5 +1,6 @@
 """What decides between batch statistics and running statistics."""
 
+import numpy as np
 from torch import nn
 
 from verification.harness.checker import Checker
@@ -8,7 +9,6 @@ from verification.harness.pair import Pair
 from verification.harness.provisos import Proviso
 from verification.reference.cases import Case, both_modes, each_rank, variants
 from verification.reference.conventions import PARAMETERS
-from verification.reference.oracle import exactly
 from verification.reference.sweep.factors import varying
 from verification.subjects.discover.features import (
     EVAL,
@@ -144,6 +144,7 @@ def calls_are_repeatable(checker: Checker, case: Case) -> None:
     pair.call(draw=1).expect_output()
     if checker.has(TORCH):
         kept = pair.torch.reading("earlier output", first.run.y, "", first.run.output.source)
-        checker.expect(kept, exactly(first.output))
+        same = np.array_equal(np.asarray(kept.values), first.output, equal_nan=True)
+        checker.require(same, kept.name, "a later call changed an earlier output")
     pair.call().expect_output()
     pair.expect_state(PARAMETERS)

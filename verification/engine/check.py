@@ -59,8 +59,6 @@ class Check(Task[CheckResult]):
         for case in cases:
             scenario = Scenario(case, dtype, claim.bound)
             search.run(scenario.softened() if maths_only else scenario)
-            if search.leads and self.device.breakdown():  # the first error has the cause
-                return replace(ran, reason=search.leads[0].sources[0].failure.message)
         return judge(search, cases, self.loaded, ran)
 
     def _is_asked_for(self, case: Case) -> bool:

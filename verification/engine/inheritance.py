@@ -10,6 +10,7 @@ from verification.claims import CATALOGUE
 from verification.engine.known.entries import Entry, load
 from verification.engine.sound_kernel import SoundKernel
 from verification.engine.symptom import Symptom
+from verification.harness.applicability import applicable
 from verification.harness.checker import Body, Checker
 from verification.harness.scenario import expect_scenario
 from verification.harness.score import Failure
@@ -58,7 +59,7 @@ class Inheritance:
     def _stock_fails_alike(self, symptom: Symptom, body: Body, checker: Checker) -> bool:
         case, quantity = symptom.scenario.case, symptom.failure.quantity
         stock = Checker(_stock(self.device), checker.execution, checker.seed, checker.bound)
-        if not stock.has(*(symptom.claim.needs if symptom.claim else ())):
+        if symptom.claim and not applicable(symptom.claim, stock, [case])[0]:
             return False
         if quantity not in stock.run(body, case).failures:
             return False

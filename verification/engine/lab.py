@@ -17,6 +17,7 @@ from verification.reference.precision import PRECISIONS
 from verification.reference.sweep.factors import Bound, Scenario
 from verification.results.execution import Execution
 from verification.subjects.discover.discovery import Discovery
+from verification.subjects.drive.device import BrokenDevice, Device
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,10 @@ class Lab:
         """With a claim, of its own body. Otherwise, of the scenario acted out."""
         self.on_case(f"{scenario.case.name}, {scenario.dtype}")
         body = claim.body if claim else expect_scenario
-        return self.checker(scenario.dtype, scenario.bound).run(body, scenario.case)
+        score = self.checker(scenario.dtype, scenario.bound).run(body, scenario.case)
+        if score.failures and Device(self.device).breakdown():
+            raise BrokenDevice(list(score.failures.values())[-1].message)
+        return score
 
     def outcome(self, scenario: Scenario) -> Outcome:
         if scenario not in self._outcomes:

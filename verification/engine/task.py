@@ -13,7 +13,7 @@ from verification.results.events import Step
 from verification.results.execution import Execution
 from verification.results.records import CheckResult, StatementResult
 from verification.subjects.discover.discovery import Discovery
-from verification.subjects.drive.device import Device
+from verification.subjects.drive.device import BrokenDevice, Device
 from verification.subjects.drive.global_state import controlled
 
 Result = TypeVar("Result", CheckResult, StatementResult)
@@ -61,12 +61,13 @@ class Task(ABC, Generic[Result]):
                     result = self.execute(discovery, result)
         except (UsageError, KeyboardInterrupt):
             raise
+        except BrokenDevice as error:
+            return replace(result, status="crashed", reason=f"it broke the device: {error}")
         except Exception:
             result = replace(result, status="error", reason=traceback.format_exc(limit=-4))
         except BaseException as error:
             reason = f"it tried to end the process: {describe(error)}"
             result = replace(result, status="crashed", reason=reason)
         if self.device.is_here and (error_text := self.device.breakdown()):
-            cause = result.reason if result.status == "not_run" else error_text
-            return replace(result, status="crashed", reason=f"it broke the device: {cause}")
+            return replace(result, status="crashed", reason=f"it broke the device: {error_text}")
         return result

@@ -144,7 +144,7 @@ class Pair:
         for role in roles:
             if role in self.layer.roles:
                 expected = self.state.expected(role, self.arithmetic)
-                self.checker.expect(self.layer.read(role), expected)
+                self.checker.expect(self.layer.read(role), expected, self.layer)
 
     def expect_statistics(self) -> None:
         self.expect_state(STATISTICS)

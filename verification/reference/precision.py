@@ -14,6 +14,7 @@ class Format:
     name: str
     roundoff: float
     smallest_normal: float
+    largest: float
 
     def round(self, values: ArrayLike) -> Array:
         """The nearest values of this format, as float64."""
@@ -26,10 +27,10 @@ class Format:
         return single.astype(self.name).astype(np.float64)
 
 
-FLOAT64 = Format("float64", 2.0**-53, 2.0**-1022)
-FLOAT32 = Format("float32", 2.0**-24, 2.0**-126)
-BFLOAT16 = Format("bfloat16", 2.0**-8, 2.0**-126)
-FLOAT16 = Format("float16", 2.0**-11, 2.0**-14)
+FLOAT64 = Format("float64", 2.0**-53, 2.0**-1022, 1.797e308)
+FLOAT32 = Format("float32", 2.0**-24, 2.0**-126, 3.402e38)
+BFLOAT16 = Format("bfloat16", 2.0**-8, 2.0**-126, 3.389e38)
+FLOAT16 = Format("float16", 2.0**-11, 2.0**-14, 65504.0)
 
 
 @dataclass(frozen=True)

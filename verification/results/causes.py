@@ -37,7 +37,8 @@ def causes(checks: list[CheckResult], catalogue: list[ClaimInfo]) -> list[list[S
         fault = sighting.fault
         order = NUMBERS.index(fault.wrong[0]) if fault.wrong[0] in NUMBERS else -1
         listed = fault.status in ("known", "inherited")  # then its example was not shrunk
-        evidence = listed * len(fault.case), fault.level != "maths", order, len(fault.trigger)
+        plainest = (order < 0, len(fault.case)) if listed else ()
+        evidence = plainest, fault.level != "maths", order, len(fault.trigger)
         sweeping = fault.own_steps and not DOWNSTREAM.keys().isdisjoint(sighting.claim.explains)
         return (
             not sweeping,

@@ -122,7 +122,7 @@ def _title(fault: Fault) -> str:
     if name in ("input", "upstream gradient"):
         return f"It overwrites its {name}"
     if fault.level == "accuracy" and fault.wrong[0] in NUMBERS:
-        return f"The {name} loses more digits than it need"
+        return f"The {name} loses more digits than it should"
     return f"The {name} is {'not finite' if fault.kind == 'not_finite' else 'wrong'}"
 
 

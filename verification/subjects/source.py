@@ -56,5 +56,5 @@ def source_of(
     )
     contents = sorted(file.read_bytes().replace(b"\r\n", b"\n") for file in python)
     digest = hashlib.sha256(b"\0".join(contents) + repr(sorted(args.items())).encode() * bool(args))
-    shown = next((file for file in own if not file.is_relative_to(OURS)), own[0] if own else None)
-    return Source(shown_path(shown) if shown else module.__name__, digest.hexdigest())
+    places = sorted(filter(None, map(file_of, (layer, module))), key=lambda f: OURS in f.parents)
+    return Source(shown_path(places[0]) if places else module.__name__, digest.hexdigest())

@@ -1,7 +1,7 @@
 """How much rounding a right layer may show. docs/numerics.md has the reasoning."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -21,22 +21,24 @@ class Expected:
     # `terms * factor` is the size of the terms that a value is made of, which may nearly cancel.
     terms: Array | float = 0.0
     factor: float = 1.0
+    largest: float = math.inf  # of the result's dtype; a value beyond it rightly becomes infinite
 
     def __add__(self, other: "Expected") -> "Expected":
-        return Expected(
-            self.value + other.value, self.bound + other.bound, self.terms * 2, self.factor
-        )
+        value, bound = self.value + other.value, self.bound + other.bound
+        return replace(self, value=value, bound=bound, terms=self.terms * 2)
 
     def __getitem__(self, index: Any) -> "Expected":
-        return Expected(self.value[index], self.bound[index])
+        return Expected(self.value[index], self.bound[index], largest=self.largest)
 
     def ratios(self, actual: Array) -> Array:
         """Error over bound for each element. What is not a number is infinitely wrong."""
         with np.errstate(all="ignore"):
             ratios = np.asarray(actual - self.value)
             np.divide(np.abs(ratios, out=ratios), self.bound, out=ratios)
-        if np.isnan(ratios.max(initial=0)):
-            ratios = np.where(actual == self.value, 0, np.where(np.isnan(ratios), np.inf, ratios))
+        if not np.isfinite(ratios.max(initial=0)):
+            overflows = np.abs(self.value) + self.bound > self.largest
+            right = (actual == self.value) | overflows & (actual == np.copysign(np.inf, self.value))
+            ratios = np.where(right, 0, np.where(np.isnan(ratios), np.inf, ratios))
         return ratios
 
     def relative_error(self, actual: Array, where: Array) -> float:
@@ -98,4 +100,4 @@ class Arithmetic:
         bound *= result.roundoff
         bound += error
         bound *= 2
-        return Expected(value, bound, error, 1 / (4 * unit))
+        return Expected(value, bound, error, 1 / (4 * unit), result.largest)

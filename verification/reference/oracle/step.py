@@ -74,7 +74,7 @@ class Step(ABC):
         rows = self.arithmetic.stored(value, error, self.arithmetic.precision.data, self.sum_error)
         shape = (self.shape[1], self.shape[0], *self.shape[2:])
         value, bound, terms = (a.reshape(shape).swapaxes(0, 1) for a in (value, rows.bound, error))
-        return Expected(value, bound, terms, rows.factor)
+        return replace(rows, value=value, bound=bound, terms=terms)
 
     def per_channel(self, value: Array, error: Array) -> Expected:
         return self.arithmetic.stored(

@@ -26,10 +26,11 @@ COLUMNS: dict[str, tuple[object, ...]] = {
     "training": (True, False),
     "rank": (4, 3, 5, 2),
     # Plain, 1, small, whole vectors, just past a vector, past a block; then the large ones.
-    "N": (3, 1, 2, 16, 71, 1031, 66_002),
+    "N": (3, 1, 2, 16, 71, 1031),
     "C": (5, 1, 3, 16, 19, 128, 139, 1280, 2051),
     "image": ((4, 3), (1, 1), (1, 7), (6, 1), (8, 8), (9, 5), (9, 31), (48, 48), (258, 257)),
-    "whole": (None, (35, 131, 6, 11), (5, 67, 46, 45)),  # large in all three at once
+    # In place of those three: large in all at once, or with a batch past a GPU's grid limit.
+    "whole": (None, (35, 131, 6, 11), (5, 67, 46, 45), (66_002, 2, 2, 1)),
     "x_layout": (
         *("contiguous", "channels_last", "transposed", "channels_first", "unsqueezed"),
         *("sliced", "cropped", "channel_slice", "channels_last_slice", "expanded_batch"),

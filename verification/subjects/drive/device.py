@@ -12,6 +12,10 @@ from verification.reference.precision import Precision
 WITHOUT_CUDNN = "cuda-nocudnn"  # torch has a second set of CUDA kernels, which it then uses
 
 
+class BrokenDevice(Exception):
+    """Nothing more can run on it in this process. The text is that of the first error."""
+
+
 @cache
 def accelerator() -> str | None:
     found = torch.accelerator.current_accelerator(check_available=True)

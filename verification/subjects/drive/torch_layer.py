@@ -113,6 +113,9 @@ class TorchLayer(Layer):
         value = paths.get(self.module, path)
         return to_array(value).ravel() if paths.is_float_array(value) else None
 
+    def read(self, role: str) -> Reading:
+        return replace(super().read(role), source=f"{self.source(self.roles[role])}.flatten()")
+
     def assign(self, values: Mapping[str, Array]) -> None:
         with blamed("setting its state"), torch.no_grad():
             for path, vector in values.items():
