@@ -24,7 +24,7 @@ def test_the_claim_reference_is_current(bnverify):
 
 def test_each_snippet_shows_torchs_fault():
     start, *snippets = blocks("torch-faults.md")
-    assert len(snippets) == 8
+    assert len(snippets) == 9
     subprocess.run([sys.executable, "-c", "\n".join([start, *snippets])], check=True)
 
 
