@@ -5,28 +5,15 @@ from unittest.mock import patch
 
 from msgspec import to_builtins
 
-from verification.claims import CATALOGUE
-from verification.engine.loaded import LoadedSubject
-from verification.engine.plan import checks_for, statements_for
-from verification.reference.precision import ALL
+from verification.engine.loaded import given_subject
 from verification.reference.sweep import rows
-from verification.results.execution import Execution
-from verification.results.merge import merged_subject
-from verification.results.records import Results
 from verification.results.request import Request
-from verification.results.verdicts import concluded
-from verification.subjects import loader
+from verification.run.live import results_of
 from verification.subjects.drive.device import CPU
 
 
 def target_for(layer, **request):
-    request = Request(devices=["cpu"], **request)
-    if isinstance(layer, str):
-        return LoadedSubject(layer, request)
-    subject = loader.as_subject(layer)
-    return LoadedSubject(
-        f"{subject.layer.__module__}:{getattr(subject.layer, '__name__', 'f')}", request, subject
-    )
+    return given_subject(layer, Request(devices=["cpu"], **request), {})
 
 
 def discovery_of(layer):
@@ -38,18 +25,10 @@ def run_of(layer, sample=1, **request):
     target, all_rows = target_for(layer, **request), rows.covering_rows()
     some = _small_rows()[::sample] if sample > 1 else all_rows
     with patch.object(rows, "covering_rows", lambda: some):
-        checks = [check.run() for check in checks_for([target], target.request)]
-    statements = [test.run() for test in statements_for([target], target.request)]
-    errors = [check.reason for check in checks + statements if check.status == "error"]
+        results = results_of(target)
+    errors = [r.reason for r in (*results.checks, *results.statements) if r.status == "error"]
     assert not errors, errors[0]
-    run = Results(
-        subjects=[merged_subject([target.describe(Execution("cpu", dtype)) for dtype in ALL])],
-        checks=checks,
-        statements=statements,
-        claims=[claim.describe() for claim in CATALOGUE.values()],
-        strict=target.request.strict,
-    )
-    return concluded(run)
+    return results
 
 
 @cache

@@ -4,7 +4,7 @@ import pytest
 
 from tests.diagnosis import diagnose, findings, with_status
 from tests.zoo import faulty_backward, faulty_forward, faulty_numerics, faulty_state
-from tests.zoo.base import FAULTS
+from tests.zoo.base import FAULTS, TOLD_AS
 from tests.zoo.sound import SOUND, SerialSums
 from verification.claims import CATALOGUE, TOPICS
 from verification.reference.stages import ALL_NUMBERS, NUMBERS
@@ -21,7 +21,7 @@ def test_a_fault_is_caught_by_its_claims_as_one_finding(layer):
     subject = diagnose(layer, sample=12)
     assert subject["verdict"] == "deviates"
     assert set(FAULTS[layer]) <= with_status(subject)
-    assert findings(subject) == [FAULTS[layer][0]]
+    assert findings(subject) == TOLD_AS[layer]
     if script := subject["findings"][0]["script"]:
         with controlled(1), pytest.raises(AssertionError, match="wrong beyond rounding"):
             exec(script, {})
@@ -33,12 +33,13 @@ def test_a_fault_is_caught_by_its_claims_as_one_finding(layer):
 def test_a_sound_layer_fails_nothing(layer, seed):
     subject = diagnose(layer, seed=seed, sample=1 if seed == SOUND.index(layer) % 5 else 6)
     assert (subject["verdict"], subject["findings"]) == ("conforms", [])
-    assert len(with_status(subject, "passed")) >= len(CATALOGUE) - 3
+    assert len(with_status(subject, "passed")) >= len(CATALOGUE) - 4
 
 
 def test_each_claim_has_a_fault_to_catch():
     assert {claim for claims in FAULTS.values() for claim in claims} == set(CATALOGUE) - {
-        "capabilities_are_kept"  # it takes a change to the layer: see test_gate.py
+        "capabilities_are_kept",  # it takes a change to the layer: see test_gate.py
+        "saved_statistics_are_right",  # it takes a kernel: see test_kernels.py
     }
 
 

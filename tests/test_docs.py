@@ -28,12 +28,12 @@ def test_each_snippet_shows_torchs_fault():
     subprocess.run([sys.executable, "-c", "\n".join([start, *snippets])], check=True)
 
 
-@pytest.mark.parametrize("example", blocks("subjects.md"), ids=["Subject", "kernel", "Adapter"])
+@pytest.mark.parametrize(
+    "example", blocks("subjects.md"), ids=["Subject", "live", "kernel", "Adapter"]
+)
 def test_each_way_to_describe_a_layer_works(bnverify, example):
     Path("example.py").write_text(example)
-    assert (
-        bnverify("check", "example.py:subject", "--level", "maths", "--claim", "[!a]*").status == 0
-    )
+    assert bnverify("check", "example.py:subject", "--claim", "*_uses_*").status == 0
 
 
 def test_the_known_deviations_example_loads(folder):

@@ -241,7 +241,7 @@ def test_a_narrowed_verdict_says_so_and_leaves_the_full_report_alone(bnverify, l
     stored = Path("reports/conformance.json").read_bytes()
     run = bnverify("check", target, *ONE)
     assert (
-        "verdict: conforms (only claims eps_default: 1 of 102 claims on cpu, in float32)" in run.out
+        "verdict: conforms (only claims eps_default: 1 of 105 claims on cpu, in float32)" in run.out
     )
     assert (
         bnverify(*shlex.split(full.results["subjects"][0]["findings"][0]["rerun"])[1:]).status == 1

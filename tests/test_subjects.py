@@ -179,6 +179,7 @@ class NumpyNorm(Adapter):
         self.var = self.mean + 1
 
     def forward(self, x, training):
+        x = x.astype(np.float64)
         count, mean, var = x.size // self.mean.size, self.mean, self.var
         assert (x.ndim, x.shape[1]) == (mean.ndim, mean.size) and count > training
         if training:

@@ -26,7 +26,9 @@ def test_each_of_torchs_faults_is_found_and_listed(seed):
 
 @pytest.mark.slow
 def test_the_custom_layer_passes_every_check():
-    assert set(diagnose("custom", seed=5)["counts"]) == {"passed"}
+    subject = diagnose("custom", seed=5)
+    assert set(subject["counts"]) == {"passed", "not_applicable"}
+    assert with_status(subject, "not_applicable") == {"saved_statistics_are_right"}
 
 
 @pytest.mark.slow

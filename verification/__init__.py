@@ -6,18 +6,20 @@ from typing import TYPE_CHECKING, Any
 from verification.common.version import VERSION
 
 if TYPE_CHECKING:
+    from verification.run.live import check
     from verification.run.parametrize import parametrize_with_claims
     from verification.subjects.drive.adapter import Adapter
     from verification.subjects.subject import Subject, Switch
 
 __version__ = VERSION
-__all__ = ["Adapter", "Subject", "Switch", "parametrize_with_claims"]
+__all__ = ["Adapter", "Subject", "Switch", "check", "parametrize_with_claims"]
 
 # Imported on first use, so that the command line starts without torch.
 _HOMES = {
     "Adapter": "subjects.drive.adapter",
     "Subject": "subjects.subject",
     "Switch": "subjects.subject",
+    "check": "run.live",
     "parametrize_with_claims": "run.parametrize",
 }
 

@@ -4,11 +4,12 @@ import torch
 from torch import nn
 
 FAULTS = {}  # class, to the claims that must catch it
+TOLD_AS = {}  # class, to the claims of its findings, if that is not just the first of those
 
 
-def fault(*claims):
+def fault(*claims, told_as=()):
     def register(layer):
-        FAULTS[layer] = claims
+        FAULTS[layer], TOLD_AS[layer] = claims, list(told_as or claims[:1])
         return layer
 
     return register

@@ -28,9 +28,24 @@ class FusedLeakyRelu(Plain):
 @fault("normalises_the_whole_batch")
 class Ghost(Plain):
     def with_batch(self, x):
-        parts = [super(Ghost, self).with_batch(part)[0] for part in x.split(32)[:8]]
-        rest = [super().with_batch(x[256:])[0]] if len(x) > 256 else []
-        return torch.cat(parts + rest), *self.statistics(x)
+        parts = [super(Ghost, self).with_batch(part)[0] for part in x.split(32)]
+        return torch.cat(parts), *self.statistics(x)
+
+
+@fault("stores_the_variance")
+class StoresStd(Plain):
+    def tracked_var(self, var, x):
+        return super().tracked_var(var, x).sqrt()
+
+    def with_running(self, x):
+        var = self.running_var.to(x.dtype).square()
+        return self.scale_and_shift(self.normalise(x, self.running_mean, var))
+
+
+@fault("can_be_trained")
+class TypoInTraining(Plain):
+    def mean(self, x):
+        return x.maen(axes(x))
 
 
 @fault("training_uses_batch_statistics", "only_location_and_scale_change")
@@ -67,7 +82,7 @@ class MeanOfSampleVariances(Plain):
         return x.flatten(2).var(2, correction=0).mean(0)
 
 
-@fault("training_uses_batch_statistics", "training_is_invariant")
+@fault("training_uses_batch_statistics", "training_is_invariant", told_as=["any_batch_size"])
 class SkipsLastSampleInMean(Plain):
     def mean(self, x):
         return super().mean(x[: max(len(x) // 2 * 2, 1)])

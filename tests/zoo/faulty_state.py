@@ -74,7 +74,7 @@ class FixedMomentum(Plain):
         return super().factor() if self.momentum is None else 0.1
 
 
-@fault("running_var_follows_the_batch", "momentum_is_honoured")
+@fault("running_var_follows_the_batch", "momentum_is_honoured", told_as=["momentum_is_honoured"])
 class FixedVarianceMomentum(Plain):
     def blend(self, running, batch, factor):
         fixed = running is self.running_var and self.momentum is not None
@@ -202,7 +202,7 @@ class NoUpdateUnderNoGrad(Plain):
         return super().updates(x) and torch.is_grad_enabled()
 
 
-@fault("mode_ignores_autograd")
+@fault("mode_ignores_autograd", told_as=["any_combination_is_right", "mode_ignores_autograd"])
 class GradMeansTraining(Plain):
     def uses_batch(self, x):
         return super().uses_batch(x) or torch.is_grad_enabled()
@@ -215,7 +215,7 @@ class FrozenWeightMeansEval(Plain):
         return self.running_mean is None or (self.training and not frozen)
 
 
-@fault("modes_switch_back_and_forth")
+@fault("modes_switch_back_and_forth", told_as=["changed_state_takes_effect"])
 class StaleEvalCache(Plain):
     def with_running(self, x):
         cached = self.__dict__.setdefault("cached", self.running_var.clone())

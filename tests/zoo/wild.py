@@ -292,7 +292,7 @@ class TrainingOnly(nn.Module):
         return normalise(x, self.g, self.b)[0]
 
 
-@style("is_not_frozen", eps=None)
+@style("is_not_frozen", eps=1e-5)
 class FrozenBuffers(nn.Module):
     def __init__(self, n):
         super().__init__()
@@ -324,7 +324,7 @@ class SplitBatches(nn.BatchNorm2d):
         self.splits = splits
 
     def forward(self, x):
-        if not self.training:
+        if not self.training and self.track_running_stats:
             return super().forward(x)
         parts = [
             super(SplitBatches, self).forward(part)

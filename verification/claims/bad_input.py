@@ -15,7 +15,7 @@ from verification.reference.conventions import ROLES, STATISTICS
 from verification.reference.oracle import Expected, Step, exactly
 from verification.reference.precision import Array
 from verification.reference.stages import output_stage
-from verification.subjects.discover.features import EVAL, FLOAT64, GRADIENTS, TORCH
+from verification.subjects.discover.features import EVAL, FLOAT64, GRADIENTS, SHAPE_CHECKS, TORCH
 from verification.subjects.drive.layer import BadResult, LayerError, Reading, Run
 from verification.subjects.subject import RANKS
 
@@ -56,6 +56,7 @@ def expect_kept_or_updated(pair: Pair, step: Step) -> None:
     MATHS,
     [*each_rank(), Case((3, 4, 2, 3), training=False, off=("track_running_stats",))],
     dtypes=ONE,
+    needs=[SHAPE_CHECKS],
     statements=(14,),
     explains=["empty_batch_is_refused_or_harmless"],
     fault="A lone value spoils the state or the output",
@@ -87,6 +88,7 @@ def lone_value_is_refused_or_harmless(checker: Checker, case: Case) -> None:
         )
     ],
     dtypes=ONE,
+    needs=[SHAPE_CHECKS],
     kind="bug",
     fault="An empty batch spoils the state",
     fix="Return early, or raise, when the input has no values.",
@@ -116,7 +118,7 @@ def empty_batch_is_refused_or_harmless(checker: Checker, case: Case) -> None:
 )
 def wrong_rank_is_refused(checker: Checker, case: Case) -> None:
     """Input of a rank that the layer was not built for raises, or is normalised rightly."""
-    pair, other = Pair(checker, case), case.at_rank(case.given)
+    pair, other = Pair(checker, case), checker.splittable(case.at_rank(case.given))
     checker.score.calls.append(other)  # if the layer takes that rank, a fault there is its own
     if run := attempt(pair, checker.batch(other).x):
         step = pair.predict(other)
@@ -129,6 +131,7 @@ def wrong_rank_is_refused(checker: Checker, case: Case) -> None:
     MATHS,
     both_modes(variants([Case((3, 4, 2, 5))], {f"given {count}": count for count in (1, 2, 5, 8)})),
     provided=[has_any(ROLES, "it has no vectors to disagree with")],
+    needs=[SHAPE_CHECKS],
     dtypes=ONE,
     fault="Input with a wrong channel count is taken in silence",
     fix="Check the channel count before anything else; a single channel broadcasts.",
@@ -179,9 +182,9 @@ def non_finite_values_show_and_stay(checker: Checker, case: Case) -> None:
     step, run = pair.predict(case), pair.layer.run(x, case.training)
     y = run.output.values
     assert y is not None
-    checker.require(
-        not np.isfinite(y[at]), "the bad value", f"{case.variant} comes out as {y[at]:g}"
-    )
+    is_cut_off = np.isfinite(pair.predict(case, x).output.value[at])  # by a fused activation
+    message = f"{case.variant} comes out as {y[at]:g}"
+    checker.require(is_cut_off or not np.isfinite(y[at]), "the bad value", message)
     clean = np.isfinite(x)
     if case.training or not pair.has_statistics:
         clean[:, 1] = False
@@ -208,7 +211,8 @@ def non_finite_gradients_show(checker: Checker, case: Case) -> None:
     """An Inf in the upstream gradient shows in every gradient that depends on it."""
     call = Pair(checker, case).call(grad=True)
     dy = call.dy.copy()
-    dy[(1, 1, *[0] * (case.rank - 2))] = np.inf
+    y = call.step.output.value  # a fused activation lets a small positive value's gradient pass
+    dy.flat[np.where(y > 0, y, np.inf).argmin()] = np.inf
     for reading in call.pair.layer.backward(call.run, dy).values():
         shows = reading.values is not None and not np.isfinite(reading.values).all()
         checker.require(shows, reading.name, f"the {reading.name} does not show it", reading.stage)

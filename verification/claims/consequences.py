@@ -13,7 +13,7 @@ from verification.reference.conventions import STATISTICS
 from verification.reference.oracle import Expected
 from verification.reference.precision import WIDE
 from verification.reference.stages import TRAINING_OUTPUT
-from verification.subjects.discover.features import READABLE_STATS
+from verification.subjects.discover.features import PLAIN_STATISTICS, READABLE_STATS
 from verification.subjects.discover.probe import by_channel
 from verification.subjects.drive.layer import Reading
 
@@ -36,8 +36,9 @@ def only_location_and_scale_change(checker: Checker, case: Case) -> None:
     call, bias = pair.call(), pair.state.bias[:, None]
     right, bound = by_channel(call.step.output.value) - bias, by_channel(call.step.output.bound)
     for power, name in enumerate(("mean", "variance", "third moment"), 1):
-        moment = ((by_channel(call.output) - bias) ** power).mean(axis=1)
+        moment = ((by_channel(call.output).astype(right.dtype) - bias) ** power).mean(axis=1)
         slack = ((abs(right) + bound) ** power - abs(right) ** power).mean(axis=1)
+        slack += right.size * np.finfo(right.dtype).eps * (abs(right) ** power).mean(axis=1)  # ours
         checker.expect(
             Reading(name, moment, TRAINING_OUTPUT), Expected((right**power).mean(axis=1), slack)
         )
@@ -55,19 +56,23 @@ def order_is_kept(checker: Checker, case: Case) -> None:
     """In a channel, a positive scale keeps the values' order and a negative one reverses it."""
     pair = Pair(checker, case)
     call, order = pair.call(), np.argsort(by_channel(checker.batch(case).x), axis=1)
-    y, bound = (
-        np.take_along_axis(by_channel(a), order, 1) for a in (call.output, call.step.output.bound)
+    y, right, bound = (
+        np.take_along_axis(by_channel(a), order, 1)
+        for a in (call.output, call.step.output.value, call.step.output.bound)
     )
-    backwards = np.minimum(np.diff(y) * np.sign(pair.state.weight)[:, None], 0)
-    reading = Reading("step against the order", backwards, call.run.output.stage)
-    checker.expect(reading, Expected(np.zeros_like(backwards), bound[:, 1:] + bound[:, :-1]))
+    # For a plain BatchNorm the oracle's are all zero.
+    found, allowed = (
+        np.minimum(np.diff(a) * np.sign(pair.state.weight)[:, None], 0) for a in (y, right)
+    )
+    reading = Reading("step against the order", found, call.run.output.stage)
+    checker.expect(reading, Expected(allowed, bound[:, 1:] + bound[:, :-1]))
 
 
 @topic.claim(
     MATHS,
     [Case((16, 3, 2, 2), momentum=0.1)],
     dtypes=ONE,
-    needs=[READABLE_STATS],
+    needs=[READABLE_STATS, PLAIN_STATISTICS],
     provided=[has_any((role,), f"it has no {role}") for role in STATISTICS],
     statements=(16,),
     fault="The running statistics do not approach the data's",

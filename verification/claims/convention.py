@@ -10,7 +10,7 @@ from verification.harness.provisos import Proviso
 from verification.reference.cases import Case
 from verification.reference.conventions import INITIAL_STATE, STATISTICS
 from verification.reference.stages import EVAL_OUTPUT, RUNNING_STATISTICS, TRAINING_OUTPUT
-from verification.subjects.discover.features import EVAL, OWN_STATE, RUNNING_STATS
+from verification.subjects.discover.features import BATCH_STATISTICS, EVAL, NEW, RUNNING_STATS
 from verification.subjects.drive.constructor import Constructor
 from verification.subjects.drive.driver import SWITCHED_OFF
 
@@ -64,6 +64,7 @@ def eps_placement(checker: Checker, case: Case) -> None:
 @topic.claim(
     CONVENTION,
     dtypes=ONE,
+    needs=[BATCH_STATISTICS],
     statements=(1,),
     explains=["tracked_variance", "running_var"],
     fault="Training normalises with the unbiased variance",
@@ -78,7 +79,7 @@ def output_variance(checker: Checker, case: Case) -> None:
 @topic.claim(
     CONVENTION,
     dtypes=ONE,
-    needs=[RUNNING_STATS],
+    needs=[RUNNING_STATS, BATCH_STATISTICS],
     statements=(5, 7, 15),
     rarity=1,
     fault="The momentum differs in direction or default",
@@ -96,7 +97,7 @@ def momentum_direction_and_default(checker: Checker, case: Case) -> None:
 @topic.claim(
     CONVENTION,
     dtypes=ONE,
-    needs=[RUNNING_STATS],
+    needs=[RUNNING_STATS, BATCH_STATISTICS],
     statements=(6,),
     fault="running_var tracks the other variance",
     effect="The running variance is off by n / (n - 1), which matters in small batches.",
@@ -110,7 +111,7 @@ def tracked_variance(checker: Checker, case: Case) -> None:
 @topic.claim(
     CONVENTION,
     dtypes=ONE,
-    needs=[EVAL, RUNNING_STATS],
+    needs=[EVAL, RUNNING_STATS, BATCH_STATISTICS],
     statements=(11,),
     rarity=0,
     fault="The mode does not follow .train() and .eval()",
@@ -163,7 +164,7 @@ def about_the_start_of(*roles: str) -> dict[str, Any]:
     )
     return {
         "dtypes": ONE,
-        "needs": [OWN_STATE],
+        "needs": [NEW],
         "provided": [readable],
         "explains": ["reset_restores_the_start"],
     }
@@ -203,7 +204,10 @@ def shift_starts_at_zero(checker: Checker, case: Case) -> None:
 )
 def statistics_start_at_zero_and_one(checker: Checker, case: Case) -> None:
     """A new layer's running mean is 0 and its running variance 1."""
-    expect_start(checker, case, STATISTICS)
+    if checker.driver.warm_up == "seeding":
+        checker.require(False, "seeded statistics", "they start as the first batch's")
+    else:
+        expect_start(checker, case, STATISTICS)
 
 
 @topic.claim(

@@ -18,7 +18,14 @@ from verification.reference.stages import (
     output_stage,
 )
 from verification.reference.sweep.factors import plain_case, varying
-from verification.subjects.discover.features import AFFINE, EVAL, RUNNING_STATS, TORCH, option
+from verification.subjects.discover.features import (
+    AFFINE,
+    BATCH_STATISTICS,
+    EVAL,
+    RUNNING_STATS,
+    TORCH,
+    option,
+)
 from verification.subjects.drive.layer import Reading
 
 topic = Topic("formula", PAPER, "The next layer gets wrong activations.")
@@ -81,7 +88,7 @@ def has_running_statistics(checker: Checker, case: Case) -> None:
 @topic.claim(
     MATHS,
     dtypes=ONE,
-    needs=[EVAL, RUNNING_STATS],
+    needs=[EVAL, RUNNING_STATS, BATCH_STATISTICS],
     explains=(*ALL_EVAL, "mode", RUNNING_STATISTICS),
     rarity=0,
     fault="It has no eval mode",

@@ -14,9 +14,11 @@ from verification.reference.precision import WIDE
 from verification.reference.stages import gradient_stage
 from verification.reference.sweep.factors import plain_case, varying
 from verification.subjects.discover.features import (
-    EVAL_WITH_GRAD,
+    EVAL_GRADIENTS,
     GRADIENTS,
+    PARAMETER_GRADIENTS,
     RUNNING_STATS,
+    SAVED,
     SECOND_ORDER,
     TORCH,
 )
@@ -55,6 +57,7 @@ def input_gradient_in_training(checker: Checker, case: Case) -> None:
     CASES,
     statements=(3,),
     swept=True,
+    needs=[PARAMETER_GRADIENTS],
     provided=[has_any(PARAMETERS, "it has no scale or shift")],
     about=["training weight gradient", "training bias gradient"],
     fault="The scale's or the shift's gradient in training is wrong",
@@ -68,7 +71,7 @@ def parameter_gradients_in_training(checker: Checker, case: Case) -> None:
 @topic.claim(
     MATHS,
     in_eval(CASES),
-    needs=[EVAL_WITH_GRAD],
+    needs=[EVAL_GRADIENTS],
     swept=True,
     about=["eval input gradient", "eval weight gradient", "eval bias gradient"],
     fault="Gradients in eval are wrong",
@@ -110,6 +113,19 @@ def gradient_matches_own_forward(checker: Checker, case: Case) -> None:
     predicted = None if dx.values is None else np.asarray(np.sum(dx.values * along))
     reading = Reading("directional derivative", predicted, gradient_stage(case.training))
     checker.expect(reading, Expected(np.asarray(slope), np.asarray(2 * truncation + rounding)))
+
+
+topic.scenarios(
+    "saved_statistics_are_right",
+    "A forward kernel returns the batch's mean and its inverse std, for its backward.",
+    MATHS,
+    [plain_case(), plain_case(eps=0.7), plain_case(2)],
+    needs=[SAVED],
+    swept=False,
+    about=["saved mean", "saved inverse std"],
+    fault="The saved mean or inverse std is wrong",
+    fix="Return the batch mean, and 1 / sqrt(var + eps) with the biased variance.",
+)
 
 
 NEEDING = "input.requires_grad", "weight.requires_grad", "bias.requires_grad"
@@ -167,7 +183,7 @@ def layer_can_be_used_twice(checker: Checker, case: Case) -> None:
     MATHS,
     TWO_MODES,
     dtypes=ONE,
-    needs=[TORCH, EVAL_WITH_GRAD],
+    needs=[TORCH, EVAL_GRADIENTS],
     rarity=3,
     explains=["backward_keeps_the_statistics_of_its_forward"],
     fault="Backward follows the layer's present mode",
@@ -185,7 +201,7 @@ def backward_keeps_the_mode_of_its_forward(checker: Checker, case: Case) -> None
     MATHS,
     in_eval(each_rank()),
     dtypes=ONE,
-    needs=[TORCH, EVAL_WITH_GRAD, RUNNING_STATS],
+    needs=[TORCH, EVAL_GRADIENTS, RUNNING_STATS],
     rarity=3,
     fault="Eval's backward reads statistics that changed after its forward",
     effect="A training step between an eval forward and its backward spoils the gradients.",

@@ -13,7 +13,7 @@ from verification.reference.sweep.factors import varying
 from verification.subjects.discover.features import (
     EVAL,
     EVAL_WITH_GRAD,
-    OWN_STATE,
+    NEW,
     RUNNING_STATS,
     TORCH,
     TRAIN_METHOD,
@@ -82,7 +82,7 @@ def one_sample_is_a_batch(checker: Checker, case: Case) -> None:
 @topic.claim(
     CONVENTION,
     dtypes=ONE,
-    needs=[TRAIN_METHOD, OWN_STATE],
+    needs=[TRAIN_METHOD, NEW],
     rarity=0,
     fault="A new layer is not in training mode",
     fix="Leave `self.training` as nn.Module sets it.",

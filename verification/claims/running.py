@@ -12,6 +12,7 @@ from verification.reference.oracle import Expected
 from verification.reference.precision import WIDE
 from verification.reference.stages import RUNNING_STATISTICS
 from verification.subjects.discover.features import (
+    BATCH_STATISTICS,
     COUNTER,
     EVAL,
     GRADIENTS,
@@ -138,7 +139,7 @@ def eval_follows_training(checker: Checker, case: Case) -> None:
     MATHS,
     each_rank(),
     dtypes=WIDE,
-    needs=[READABLE_STATS],
+    needs=[READABLE_STATS, BATCH_STATISTICS],
     statements=(8,),
     explains=["before"],
     fault="Running statistics affect training",

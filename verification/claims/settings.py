@@ -13,6 +13,7 @@ from verification.subjects.discover.features import (
     CUMULATIVE,
     DROP_IN,
     EVAL,
+    NEW,
     RUNNING_STATS,
     counter_of,
 )
@@ -28,7 +29,7 @@ topic = Topic(
 
 @topic.claim(
     CONVENTION,
-    needs=[COUNTER],
+    needs=[COUNTER, NEW],
     dtypes=ONE,
     explains=(
         "settings",

@@ -280,7 +280,8 @@ def only_scale_and_shift_are_learnt(checker: Checker, case: Case) -> None:
         tensor = pair.torch.find(role)
         found = any(p is tensor or p is getattr(tensor, "_base", None) for p in learnt)
         message = f"{role} is {'among' if found else 'not among'} the trainable parameters"
-        checker.require(found == (role in PARAMETERS), role, message)
+        is_learnt = role in PARAMETERS and role not in checker.driver.handling.constant
+        checker.require(found == is_learnt, role, message)
 
 
 @topic.claim(

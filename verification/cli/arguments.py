@@ -17,7 +17,7 @@ EXIT_STATUSES = """exit status:
   1  deviates
   2  bad usage, or a target that cannot be loaded or driven
   3  incomplete: a crash, a hang, Ctrl-C, or a device that was asked for and is not here"""
-TARGET = "path/file.py:Name or pkg.module:Name (a class, a factory, a function or a Subject)"
+TARGET = "file.py:Name, notebook.ipynb:Name or pkg.module:Name (a class, function or Subject)"
 DEVICE = "this device: a type that torch has (cpu, cuda, mps, xpu, ...), or cuda-nocudnn"
 
 

@@ -12,7 +12,7 @@ from verification.engine.loaded import LoadedSubject
 from verification.engine.search import Lead, Search
 from verification.harness.claim import CONVENTION, PLAIN, Claim
 from verification.reference.cases import Case
-from verification.reference.sweep.factors import FACTORS, Scenario
+from verification.reference.sweep.factors import Scenario
 from verification.reference.sweep.names import case_named
 from verification.reference.sweep.triggers import Condition, in_order
 from verification.results.execution import Execution
@@ -37,7 +37,7 @@ def judge(
     result = replace(result, ratio=min(search.worst_ratio, INFINITE), status="passed", reason="")
     for lead in leads:
         if lead.example.claim and not lead.entry:
-            lead.trigger = _observed_trigger(lead, claim, cases)
+            lead.trigger = _observed_trigger(lead, claim, cases, lab)
         _settle_status(lead, claim, lab, loaded)
     leads.sort(key=lambda lead: STATUSES.index(lead.status))
     if leads:
@@ -52,7 +52,7 @@ def judge(
     return result
 
 
-def _observed_trigger(lead: Lead, claim: Claim, cases: Sequence[Case]) -> list[str]:
+def _observed_trigger(lead: Lead, claim: Claim, cases: Sequence[Case], lab: Lab) -> list[str]:
     """For a fault that takes a claim's own steps: what sets its failing cases apart."""
     failing = [symptom.scenario for symptom in lead.symptoms]
     everywhere = [Scenario(case, failing[0].dtype).facts for case in cases]
@@ -62,7 +62,7 @@ def _observed_trigger(lead: Lead, claim: Claim, cases: Sequence[Case]) -> list[s
         found = Condition(name, "=", tuple(levels))
         if not all(map(found.holds, everywhere)):
             conditions.append(found)
-    if lead.example.scenario.dtype != FACTORS["dtype"].levels[0] and claim.dtypes[1:]:
+    if lead.example.scenario.dtype != lab.dtypes[0] and claim.dtypes[1:]:
         conditions.append(Condition("dtype", "=", (lead.example.scenario.dtype,)))
     return in_order(conditions)
 

@@ -9,7 +9,7 @@ from verification.engine.known.entries import Entry
 from verification.engine.symptom import Symptom
 from verification.harness.checker import Checker
 from verification.harness.claim import Claim
-from verification.harness.fitting import fitted
+from verification.harness.fitting import fitted, is_affordable
 from verification.harness.scenario import expect_scenario
 from verification.harness.score import Score
 from verification.reference.cases.case import LARGE_MEAN
@@ -59,7 +59,9 @@ class Lab:
             precision.is_half or case.shape[1] < 3 or case.sums_exactly
         ):
             return None  # the data would be ordinary
-        return replace(scenario, case=fitted(self.checker(scenario.dtype, scenario.bound), case))
+        checker = self.checker(scenario.dtype, scenario.bound)
+        case = fitted(checker, case)
+        return replace(scenario, case=case) if is_affordable(checker, case) else None
 
     def score(self, scenario: Scenario, claim: Claim | None = None) -> Score:
         """With a claim, of its own body. Otherwise, of the scenario acted out."""

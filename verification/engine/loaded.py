@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 from packaging.specifiers import SpecifierSet
@@ -22,8 +23,9 @@ from verification.results.records import Behaviour, SubjectResult
 from verification.results.request import Request, constructor_arguments
 from verification.subjects import loader
 from verification.subjects.discover import features
+from verification.subjects.discover.advice import CannotDrive
 from verification.subjects.discover.discovery import Capabilities, Discovery, discover
-from verification.subjects.discover.find_call import CannotDrive
+from verification.subjects.discover.doubts import doubts_about
 from verification.subjects.drive.adapter import is_adapter
 from verification.subjects.drive.device import CPU, Device, devices_for
 from verification.subjects.drive.global_state import controlled
@@ -147,13 +149,15 @@ class LoadedSubject:
             on_cpu = self._attempt(CPU) if CPU in self._devices and not device.is_cpu else None
             pin = self.pins.get(device.name)
             try:
+                if isinstance(on_cpu, Discovery) and on_cpu.probe.driver.arrays == "numpy":
+                    raise CannotDrive("NumPy runs on the CPU", "")
                 with controlled(self.request.threads, device):
                     found = discover(subject, wanted, device.type)
                 self._attempts[device] = replace(
                     found,
                     on_cpu=on_cpu if isinstance(on_cpu, Discovery) else None,
                     fatal=[e.dtype for e in self._fatal if e.device == device.name],
-                    demanded=["float32", *self.request.dtypes],
+                    demanded=self.request.dtypes,
                     pinned=Capabilities(pin.ranks, pin.options) if pin else None,
                 )
             except CannotDrive as error:
@@ -161,6 +165,10 @@ class LoadedSubject:
             except UsageError as error:
                 raise UsageError(f"{self.target}: {error}") from None
         return self._attempts[device]
+
+    def _doubts(self, discovery: Discovery, device: Device) -> list[str]:
+        with controlled(self.request.threads, device):
+            return doubts_about(discovery)
 
     def describe(self, execution: Execution | None = None) -> SubjectResult:
         """Its name; with an execution, also how it behaves there."""
@@ -182,5 +190,24 @@ class LoadedSubject:
             ranks,
             lacks,
             features.options_of(discovery.lacks),
+            self._doubts(discovery, device),
         )
         return described.with_devices({device.name: behaviour})
+
+
+def name_of(given: Any) -> str:
+    """The target that a class, a function, a layer or a Subject stands for."""
+    if isinstance(given, str):
+        return given
+    code = loader.code_of(given)
+    return f"{getattr(code, '__module__', '')}:{getattr(code, '__qualname__', 'subject')}"
+
+
+def given_subject(given: Any, request: Request, args: dict[str, Any]) -> LoadedSubject:
+    """An object from the user's own process, or a target, with further constructor arguments."""
+    request = replace(request, targets=[name_of(given)])
+    if isinstance(given, str):
+        request = replace(request, args=[f"{name}={value!r}" for name, value in args.items()])
+        return LoadedSubject(given, request)
+    subject = loader.as_subject(given)
+    return LoadedSubject(name_of(given), request, replace(subject, args={**subject.args, **args}))

@@ -16,8 +16,10 @@ from verification.harness.scenario import earlier_case
 from verification.harness.score import Failure
 from verification.reference.cases import Case
 from verification.reference.precision import Array
-from verification.subjects import bundled, function
+from verification.subjects import bundled
 from verification.subjects.drive.placement import Placed, strided
+from verification.subjects.functions.function import Function
+from verification.subjects.functions.holder import Holder
 
 LONGEST_LITERAL = 130  # values
 MOST_STEPS = 60
@@ -88,10 +90,13 @@ class _Writer:
 
     def builder(self, factory: Any, target: str) -> list[str]:
         """Lines that bind `build` to the layer's class or factory."""
-        if function.is_holder(factory):
-            *path, kernel = _import(factory.args[0], target)
-            keywords = "".join(f", {name}={value!r}" for name, value in factory.keywords.items())
-            return [*path, f"build = partial({self.quote(function.Holder)}, {kernel}{keywords})"]
+        if isinstance(factory, Function):
+            if factory.backward:
+                raise Unscriptable
+            *path, kernel = _import(factory.forward, target)
+            how = f"{kernel}, {factory.binding}, {factory.returns_statistics}"
+            defaults = "".join(f", {name}={value!r}" for name, value in factory.defaults.items())
+            return [*path, f"build = partial({self.quote(Holder)}, {how}{defaults})"]
         if factory is bundled.torch_layer:
             return [f"build = {self.quote(factory)}"]
         *path, expression = _import(factory, target)
@@ -109,7 +114,7 @@ class _Writer:
         values = placed.values
         if values.size > LONGEST_LITERAL and (source := self.generated(values)):
             return source
-        if values.size > 70 * LONGEST_LITERAL or not np.isfinite(values).all():
+        if not 0 < values.size <= 70 * LONGEST_LITERAL or not np.isfinite(values).all():
             raise Unscriptable
         # The shortest digits that give the same number in the tensor's dtype.
         narrow = values if placed.dtype == torch.float64 else values.astype(np.float32)
@@ -150,9 +155,9 @@ def _import(thing: Any, target: str) -> list[str]:
         module = next((m for m in list(sys.modules.values()) if vars(m).get(name) is thing), None)
     else:
         module = sys.modules.get(where)
-    if module is None or vars(module).get(name) is not thing:
+    file = Path(getattr(module, "__file__", None) or "")
+    if module is None or vars(module).get(name) is not thing or file.suffix.lower() != ".py":
         raise Unscriptable
-    file = Path(module.__file__ or "")
     if module.__name__.startswith("target_"):  # the loader's name for a file that has none
         return [
             f"sys.path.insert(0, {shown_path(file.parent)!r})",

@@ -76,7 +76,9 @@ class Shrinker:
         for name, field in (("x", "x_layout"), ("dy", "dy_layout")):
             shape, layout = self.scenario.case.shape, getattr(self.scenario.case, field)
             if layout == "unsqueezed" or not is_genuine(shape, layout):
-                self._adopt(self._moved(name, lookalikes(shape, layout)[1]))
+                others = FACTORS[name].levels if layout == "unsqueezed" else ()
+                plainer = (n for n in (*lookalikes(shape, layout)[1:2], *others) if n != layout)
+                any(self._adopt(self._moved(name, level)) for level in plainer)
 
     def _soften(self) -> None:
         """If it fails even the lenient bound on ordinary data, the mathematics is wrong."""
@@ -196,6 +198,11 @@ class Shrinker:
             return Condition(name, "=", tuple(failing))
         return among(name, failing, passing) if passing else None
 
+    def _needs_small_variance(self) -> bool:
+        ordinary = self.lab.outcome(self.scenario.but(data=DATA["ordinary"])).symptoms
+        sizes = (s.failure.size or 1 for s in ordinary if s.wrong == self.symptom.wrong)
+        return max(sizes, default=0) < self.least
+
     def _verdict_at(self, name: str, level: str, others: list[Condition]) -> bool | None:
         moved = self._moved(name, level)
         if not all(condition.holds(moved.facts) for condition in others):
@@ -205,6 +212,8 @@ class Shrinker:
         verdict, precision = self._verdict(moved), PRECISIONS[level]
         if verdict is not False or self.is_noisy or level == self._plain_level(name):
             return verdict
+        if moved.revealing_data != self.scenario.revealing_data and self._needs_small_variance():
+            return None  # float16 is not given so small a variance
         # The lenient bound of a coarser dtype can let the same error pass.
         size = self.symptom.failure.size
         if size is None or size > 200 * precision.data.roundoff:

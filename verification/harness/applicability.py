@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from verification.harness.checker import Checker
 from verification.harness.claim import Claim
-from verification.harness.fitting import fitted
+from verification.harness.fitting import fitted, is_affordable
 from verification.reference.cases import Case
 from verification.reference.sweep.factors import in_rank
 from verification.subjects.discover import features
@@ -63,4 +63,6 @@ def _taken(claim: Claim, checker: Checker, case: Case, ranks: list[int]) -> Case
         varied = option in claim.needs or claim.sweeps or name not in checker.discovery.ignored
         if getattr(case, name) is not None and not (checker.has(option) and varied):
             case = case.but(**{name: None})
-    return case if claim.sweeps or fitted(checker, case) == case else None
+    case = checker.splittable(case)
+    fits = claim.sweeps or fitted(checker, case) == case
+    return case if fits and is_affordable(checker, case) else None

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from verification.harness.score import Score
@@ -27,6 +28,7 @@ class Checker:
         self.discovery, self.execution, self.seed, self.bound = discovery, execution, seed, bound
         self.driver, self.precision = discovery.probe.driver, PRECISIONS[execution.dtype]
         self.device = Device(execution.device).type
+        self.variant = discovery.formula.variant
         self.strict = bound == "accuracy"
         self.score = Score()
 
@@ -58,10 +60,20 @@ class Checker:
         return not any(feature in self.discovery.lacks for feature in needed)
 
     def differentiable(self, training: bool) -> bool:
-        return self.has(features.GRADIENTS) and (training or self.has(features.EVAL_WITH_GRAD))
+        return self.has(features.GRADIENTS) and (training or self.has(features.EVAL_GRADIENTS))
 
     def batch(self, case: Case, draw: int = 0) -> Batch:
-        return batch_for(case.numbers, self.precision, self.seed, draw + 10 * case.draw)
+        batch = batch_for(case.numbers, self.precision, self.seed, draw + 10 * case.draw)
+        if self.variant.stored == "variance":
+            return batch
+        std = self.precision.state.round(np.sqrt(batch.state["running_var"]) + 2.0**-10)
+        return replace(batch, state=batch.state | {"running_var": std})
+
+    def splittable(self, case: Case) -> Case:
+        """The case, with a batch that a layer of ghost batches can split."""
+        if not (ghosts := self.variant.ghosts):
+            return case
+        return case.but(shape=(ghosts.batch_for(case.shape[0]), *case.shape[1:]))
 
     def arithmetic(self, case: Case) -> oracle.Arithmetic:
         return oracle.Arithmetic(self.precision, self.strict, case.sums_exactly)

@@ -13,6 +13,7 @@ from verification.reference.precision import PRECISIONS, Precision
 from verification.subjects.discover import features
 
 PLAIN = Case((1, 1))
+MOST_GHOST_VALUES, MOST_GHOSTS = 400_000, 64
 OF_BACKWARD = "dy_layout", "dy_offset", "backward"
 # The factors that a subject can only be given if it has the feature.
 NEED = {
@@ -46,7 +47,7 @@ def fitted(checker: Checker, case: Case) -> Case:
     tracked = "track_running_stats" not in off and checker.has(features.RUNNING_STATS)
     if case.size == case.shape[1] and (case.training or not tracked):  # one value has no variance
         changes["shape"] = (3, *case.shape[1:])
-    case = case.but(**changes)
+    case = checker.splittable(case.but(**changes))
 
     idle = [] if held else ["parameter_layout"]
     idle += [] if tracked and checker.has(features.READABLE_STATS) else ["statistics_layout"]
@@ -76,6 +77,13 @@ def fitted(checker: Checker, case: Case) -> Case:
         "accumulated",
     )
     return case if possible else case.but(before="same")
+
+
+def is_affordable(checker: Checker, case: Case) -> bool:
+    """Ghost batches can take a much larger batch than a case asks for, or very many parts."""
+    if not (ghosts := checker.variant.ghosts):
+        return True
+    return case.size <= MOST_GHOST_VALUES and len(ghosts.parts(case.shape[0])) <= MOST_GHOSTS
 
 
 def _plain(case: Case, names: list[str]) -> Case:

@@ -82,7 +82,7 @@ class Pair:
         **how: Any,
     ) -> "Call":
         """One forward call on the case's batch. `grad` prepares for gradients, if it has any."""
-        case = case or self.case
+        case = self.checker.splittable(case or self.case) if x is None else case or self.case
         training = case.training if training is None else training
         batch = self.checker.batch(case, draw)
         grad = grad and self.checker.differentiable(training)

@@ -11,12 +11,19 @@ from verification.harness.fitting import other_precision
 from verification.harness.pair import Call, Pair
 from verification.reference.cases import Case
 from verification.reference.conventions import PARAMETERS, ROLES, STATISTICS
-from verification.reference.oracle import Expected, exactly
+from verification.reference.oracle import Expected, TrainingStep, exactly
 from verification.reference.precision import Precision
-from verification.reference.stages import COUNTER, DTYPE, RUNNING_STATISTICS
+from verification.reference.stages import (
+    COUNTER,
+    DTYPE,
+    RUNNING_STATISTICS,
+    SAVED,
+    TRAINING_GRADIENTS,
+)
 from verification.subjects.discover import features
 from verification.subjects.drive.layer import LayerError, Reading
 from verification.subjects.drive.placement import to_array
+from verification.subjects.functions.binding import meanings_in
 
 
 def expect_scenario(checker: Checker, case: Case) -> None:
@@ -28,6 +35,8 @@ def expect_scenario(checker: Checker, case: Case) -> None:
     _expect_intact(call, "input", call.run.x, checker.batch(case).x)
     call.expect_output()
     pair.expect_statistics()
+    if checker.has(features.SAVED) and not checker.strict:
+        _expect_saved(call)
     if checker.strict and checker.has(features.TORCH):
         _expect_bookkeeping(call, steps)
     if wanted := _wanted_gradients(pair, case):
@@ -130,7 +139,9 @@ def _wanted_gradients(pair: Pair, case: Case) -> list[str]:
     if case.grad_mode != "enable_grad" or not pair.checker.differentiable(case.training):
         return []
     held = ("input", *(role for role in PARAMETERS if role in pair.layer.roles))
-    return [name for name in held if name not in case.frozen]
+    return [
+        name for name in held if name not in {*case.frozen, *pair.checker.driver.handling.constant}
+    ]
 
 
 def _expect_intact(call: Call, name: str, tensor: object, values: np.ndarray) -> None:
@@ -139,6 +150,17 @@ def _expect_intact(call: Call, name: str, tensor: object, values: np.ndarray) ->
         call.pair.checker.score.compared.add(name)
         if not np.array_equal(found, values):
             call.pair.checker.expect(Reading(name, found), exactly(values))
+
+
+def _expect_saved(call: Call) -> None:
+    step, function = getattr(call.step, "inner", call.step), call.pair.checker.driver.subject.layer
+    # What its backward calls a variance may be one, or an inverse std. The gradients judge it.
+    judged = 1 if "saved_spread" in meanings_in(getattr(function, "backward_binding", ())) else 2
+    if isinstance(step, TrainingStep):
+        saved = getattr(call.pair.torch.module, "saved", ())  # stock torch, as a witness, has none
+        for name, tensor, right in zip(SAVED[:judged], saved, step.saved, strict=False):
+            values = to_array(tensor) if isinstance(tensor, torch.Tensor) else None
+            call.pair.checker.expect(Reading(name, values, TRAINING_GRADIENTS), right)
 
 
 def _expect_bookkeeping(call: Call, steps_before: int) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 from verification.reference.cases import Case
 from verification.reference.oracle import Expected
 from verification.reference.precision import Array
-from verification.reference.stages import NUMBERS
+from verification.reference.stages import NUMBERS, SAVED
 from verification.subjects.drive.layer import Layer, LayerError, Reading
 from verification.subjects.drive.torch_layer import TorchLayer
 
@@ -69,7 +69,7 @@ class Score:
                 name, list(index) or "", *_apart(got, right), bound
             ),
             ratio=worst,
-            size=expected.relative_error(actual, ratios > 1) if name in NUMBERS else None,
+            size=expected.relative_error(actual, ratios > 1) if name in NUMBERS + SAVED else None,
             expected=right,
             actual=got,
             bound=bound,

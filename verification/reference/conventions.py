@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from verification.reference.variants import Variant
+
 
 @dataclass(frozen=True)
 class Convention:
@@ -29,6 +31,7 @@ class Fingerprint:
     channel_axis: int | None = None
     mode_switch: str | None = None
     initial: dict[str, float | None] = field(default_factory=dict)
+    variant: Variant = field(default_factory=Variant)
 
 
 CONVENTIONS = {

@@ -38,11 +38,13 @@ NUMBERS = (
     "bias gradient",
 )
 GRADIENTS = NUMBERS[3:]
+SAVED = "saved mean", "saved inverse std"  # what a kernel hands to its backward
 DTYPE, COUNTER = "output dtype", "num_batches_tracked"
 # What else goes wrong in the same call when one of them does.
 SPOILS = {
     "input": NUMBERS,
-    "output": (*NUMBERS, COUNTER),
+    "output": (*NUMBERS, COUNTER, *SAVED),
+    **dict.fromkeys(SAVED, (*SAVED, *GRADIENTS)),
     "running_mean": (*NUMBERS[1:3], COUNTER),
     "input gradient": GRADIENTS,
     "weight gradient": NUMBERS[4:],

@@ -50,6 +50,12 @@ def claim_reference(catalogue: list[ClaimInfo]) -> str:
     return compile_templates().get_template("claims.md").render(claims=catalogue).rstrip()
 
 
+def fragment(results: Results) -> str:
+    """The verdicts and findings, for a notebook."""
+    template = compile_templates().get_template("fragment.html")
+    return template.render(results=results, wording=wording, signs=SIGNS)
+
+
 def _statement_columns(results: Results) -> dict[str, list[str]]:
     """For each subject its devices, with one column for those that are not here."""
     absent = results.scope.absent[:1] if results.scope else []

@@ -12,22 +12,24 @@ MOST_FINDINGS, MOST_SPELT_OUT = 8, 3
 MOST_GAPS = 3
 
 
-def summary(results: Results, page: Path, brief: bool = False) -> list[str]:
+def summary(results: Results, page: Path | None, brief: bool = False) -> list[str]:
     """`brief` leaves out how each subject is driven, and its convention."""
     lines = [] if results.checks else _statements(results)
     for subject in results.subjects:
         checks = results.checks_of(subject)
         verdict = wording.words(subject.verdict).upper()
         lines.append(f"{subject.name}: {verdict}  ({wording.counts(results, subject)})")
+        doubts = [f"  guessed: {doubt}" for doubt in wording.doubts(subject)]
         if foreign := next((f for f in subject.findings if f.claim == "is_a_batch_norm"), None):
             lines.append(f"  {foreign.title}: {foreign.message}.")
+            lines += doubts
             continue
         if about := "; ".join(filter(None, (wording.source(subject), wording.refusals(subject)))):
             lines.append(f"  checked {about}")
         if not brief and subject.driven:
             lines += _behaviour(subject, results.convention)
         lines += [f"  {phrase}" for phrase in wording.unused_devices(checks)]
-        lines += _findings(subject.findings)
+        lines += [*_findings(subject.findings, bool(subject.sha256)), *doubts]
         lines += [
             f"  statement {s.id} on {s.device}: {s.reason} (measured: {s.measured or s.note})"
             for s in results.statements_of(subject)
@@ -50,7 +52,7 @@ def summary(results: Results, page: Path, brief: bool = False) -> list[str]:
     if results.unfinished:
         lines.append(f"incomplete: {results.unfinished}")
     lines += [f"verdict: {wording.words(results.verdict)}" + f" ({limits})" * bool(limits)]
-    lines.append(f"report: {page}")
+    lines += [f"report: {page}"] * bool(page)
     # A layer's name or error text must not steer the terminal.
     return [re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", "?", line) for line in lines]
 
@@ -84,8 +86,9 @@ def _behaviour(subject: SubjectResult, convention: str) -> list[str]:
     return lines + [f"  {'; '.join(found)}" for found in [wording.translation(subject)] if found]
 
 
-def _findings(findings: list[Finding]) -> list[str]:
+def _findings(findings: list[Finding], can_be_rerun: bool) -> list[str]:
     lines, new = [], [finding for finding in findings if finding.status == "violated"]
+    keys = ["effect", "fix"] + ["rerun"] * can_be_rerun  # a live object has no command
     for number, finding in enumerate(new, 1):
         lines.append(
             f"  {number}. {finding.title} [{wording.KINDS[finding.kind]}: {finding.claim}]"
@@ -93,7 +96,7 @@ def _findings(findings: list[Finding]) -> list[str]:
         if number <= MOST_FINDINGS:
             lines += [f"     {text}" for text in (finding.when, finding.message) if text]
         if number <= MOST_SPELT_OUT:
-            lines += [f"     {key}: {getattr(finding, key)}" for key in ("effect", "fix", "rerun")]
+            lines += [f"     {key}: {getattr(finding, key)}" for key in keys]
     for finding in findings[len(new) :]:
         label = wording.words(finding.status) + " from torch" * (finding.status == "inherited")
         unreviewed = f"{finding.title} [{finding.claim} on {', '.join(finding.devices)}]"

@@ -69,6 +69,16 @@ def refusals(subject: SubjectResult) -> str:
     return f"does not take {', '.join(refused)}" if refused else ""
 
 
+def doubts(subject: SubjectResult) -> list[str]:
+    """The guesses that may be why it fails, if it has a bug."""
+    bugs = [
+        f for f in subject.findings if (f.status, f.kind, f.level) == ("violated", "bug", "maths")
+    ]
+    found = distinct(doubt for behaviour in subject.devices.values() for doubt in behaviour.doubts)
+    in_backward = any("gradient" in finding.wrong for finding in bugs)
+    return [doubt for doubt in found if bugs and (in_backward or "gradients=" not in doubt)]
+
+
 def sweep(results: Results) -> str:
     """How much the sweep covered."""
     swept = grouped(

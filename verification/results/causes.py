@@ -15,7 +15,7 @@ from verification.reference.sweep.factors import FACTORS, SIZES, family_of
 from verification.reference.sweep.triggers import condition, holds, names_in
 from verification.results.records import CheckResult, ClaimInfo, Fault
 
-RELATED = {factor.family for factor in FACTORS.values()} | {"data"}
+RELATED = {factor.family for factor in FACTORS.values()} | {"data", "eps", "momentum"}
 
 
 @dataclass(frozen=True, eq=False)

@@ -26,7 +26,7 @@ def findings_of(checks: list[CheckResult], catalogue: list[ClaimInfo]) -> list[F
     return [finding_for(group, catalogue) for group in groups]
 
 
-def _harm(group: list[Sighting]) -> tuple[int, int, bool]:
+def _harm(group: list[Sighting]) -> tuple[int, int, bool, bool]:
     fault, claim = group[0].fault, group[0].claim
     rarity = max((RARITY.get(condition(text).name, 1) for text in fault.trigger), default=0)
     if fault.own_steps:
@@ -34,7 +34,12 @@ def _harm(group: list[Sighting]) -> tuple[int, int, bool]:
     else:
         faint = fault.reach is not None and fault.reach < FAINT
         rarity = max(rarity, 2 * (fault.level != "maths")) + (faint and fault.level == "maths")
-    return STATUSES.index(fault.status), rarity, fault.level != "maths"
+    return (
+        STATUSES.index(fault.status),
+        rarity,
+        fault.level != "maths",
+        "rank" in names_in(fault.trigger),
+    )
 
 
 def finding_for(group: list[Sighting], catalogue: list[ClaimInfo]) -> Finding:
@@ -47,8 +52,13 @@ def finding_for(group: list[Sighting], catalogue: list[ClaimInfo]) -> Finding:
     general = next((claim for claim in catalogue if claim.name == SWEEP), root.claim)
     confirmed = advice is not None and advice.name in failing
     names = set(names_in(fault.trigger))
-    nearest = (c for c in catalogue if c.name in failing and (c is general or names & set(c.about)))
-    claim = advice if advice and confirmed else next(nearest, root.claim)
+    places = {f"{mode} {fault.wrong[0]}" for mode in ("training", "eval")}
+    nearest = [c for c in catalogue if names & set(c.about)]
+    nearest += [root.claim] * bool(
+        places & set(root.claim.about) or (names and not root.claim.about)
+    )
+    named = next((c for c in (*nearest, general) if c.name in failing), root.claim)
+    claim = advice if advice and confirmed else named
     title, effect, fix = claim.fault, (advice or general).effect, (advice or general).fix
     if fault.origin:
         doing, _, exception = fault.wrong[0].partition(" raises ")
@@ -149,11 +159,8 @@ def _keys(fault: Fault) -> list[str]:
         ]
     special = [c for name, c in conditions.items() if name not in ("mode", "rank", "data")]
     if not special:
-        return (
-            []
-            if "rank" in conditions and len(conditions["rank"].values) == 1
-            else [f"{fault.facts.level('mode')} {wrong}"]
-        )
+        one_rank = "rank" in conditions and len(conditions["rank"].values) == 1
+        return [] if one_rank else [f"{fault.facts.level('mode')} {wrong}"]
     if any(
         c.name in SIZES and (c.operator, c.values, c.modulus) == ("=", ("1",), 0) for c in special
     ):

@@ -157,6 +157,7 @@ class Behaviour(Struct, frozen=True):
     ranks: dict[str, list[int]]  # by dtype setting
     lacks: list[str]
     options: list[str]
+    doubts: list[str] = []  # guesses that may be why it fails
 
 
 class SubjectResult(Struct, frozen=True):
@@ -178,7 +179,11 @@ class SubjectResult(Struct, frozen=True):
     def with_devices(self, devices: dict[str, Behaviour]) -> "SubjectResult":
         ordered = {name: devices[name] for name in sorted(devices, key=lambda n: (n != "cpu", n))}
         first = asdict(next(iter(ordered.values())))
-        return replace(self, devices=ordered, **{k: v for k, v in first.items() if k != "options"})
+        return replace(
+            self,
+            devices=ordered,
+            **{k: v for k, v in first.items() if k not in ("options", "doubts")},
+        )
 
 
 class StatementResult(Struct, frozen=True, omit_defaults=True):

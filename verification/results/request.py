@@ -4,11 +4,13 @@ import ast
 import os
 import shlex
 import subprocess
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 from urllib.parse import quote
 
-from verification.common.errors import UsageError
+from verification.common.errors import UsageError, did_you_mean
+from verification.reference.conventions import CONVENTIONS
+from verification.reference.precision import ALL
 from verification.results.execution import Execution
 
 BUNDLED = ("torch", "tutorial", "custom")
@@ -32,6 +34,22 @@ class Request:
     thorough: bool = False
     threads: int = 1
     seed: int = 0
+
+    @classmethod
+    def of(cls, **options: Any) -> "Request":
+        """From keywords that are named like the command's options."""
+        choices = {"dtypes": ALL, "levels": LEVELS, "convention": CONVENTIONS}
+        names = [f.name for f in fields(cls) if f.name not in ("targets", "args")]
+        given: dict[str, Any] = {}
+        for key, value in options.items():
+            if not (name := next((n for n in names if key in (n, n.removesuffix("s"))), "")):
+                raise UsageError(f"there is no option {key!r}{did_you_mean(key, names)}")
+            values = [*map(str, value)] if isinstance(value, list | tuple | set) else [str(value)]
+            if name in choices and (bad := set(values) - set(choices[name])):
+                raise UsageError(f"{key}: {min(bad)!r} is not one of {', '.join(choices[name])}")
+            is_list = isinstance(getattr(cls(), name), list)
+            given[name] = values if is_list else str(value) if name == "known" and value else value
+        return cls(**given)
 
     def rerun(self, target: str, claim: str, execution: Execution, case: str | None) -> str:
         """The shell command for one check, or for one of its cases."""

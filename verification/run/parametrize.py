@@ -9,7 +9,7 @@ import pytest
 from verification.common.errors import UsageError
 from verification.common.grouping import distinct
 from verification.engine.check import Check
-from verification.engine.loaded import LoadedSubject
+from verification.engine.loaded import LoadedSubject, name_of
 from verification.engine.plan import checks_for
 from verification.reference.conventions import CONVENTIONS
 from verification.results.events import Step
@@ -51,7 +51,7 @@ def parametrize_with_claims(
     if not subjects:
         raise UsageError("parametrize_with_claims needs a subject")
     request = Request(
-        list(map(_target, subjects)),
+        list(map(name_of, subjects)),
         convention=convention,
         known=str(known) if known else None,
         strict=strict,
@@ -86,10 +86,3 @@ def _runs_here(loaded: LoadedSubject) -> None:
 
 def _run(check: Check, strict: bool) -> None:
     conclude(check.run(), strict)
-
-
-def _target(given: Any) -> str:
-    if isinstance(given, str):
-        return given
-    named = getattr(given, "layer", given)
-    return f"{getattr(named, '__module__', '')}:{getattr(named, '__qualname__', 'subject')}"

@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 
 from verification.common.errors import UsageError, describe
-from verification.subjects import frameworks
+from verification.subjects import frameworks, notebook
 from verification.subjects.drive import global_state
 from verification.subjects.source import OURS, file_of, is_the_users
 
@@ -20,25 +20,30 @@ STDLIB = sysconfig.get_path("stdlib")
 _IMPORTED: set[str] = set()  # the user's modules that earlier targets of this process brought in
 
 
-def imported(where: str) -> tuple[ModuleType, list[ModuleType]]:
-    """The module of a file or a dotted name, and all that its import brought in."""
+def imported(where: str, name: str) -> tuple[ModuleType, list[ModuleType]]:
+    """The module that holds `name`, and all that its import brought in."""
     os.environ.setdefault("KERAS_BACKEND", "torch")
-    is_file = where.lower().endswith(".py") or "/" in where or os.sep in where
+    is_notebook = where.lower().endswith(".ipynb")
+    is_file = is_notebook or where.lower().endswith(".py") or "/" in where or os.sep in where
     if is_file and not Path(where).is_file():
         raise UsageError(f"there is no file {where}")
     arguments, sys.argv = sys.argv, [where]  # a demo in the file may parse them
     before = dict(sys.modules)
     try:
         with global_state.kept(set()):
-            module = _from_file(Path(where).resolve()) if is_file else _from_name(where)
+            if is_notebook:
+                _look_in(Path(where).resolve().parent)
+                module = notebook.module_from(Path(where), name)
+            else:
+                module = _from_file(Path(where).resolve()) if is_file else _from_name(where)
     except UsageError:
         raise
     except (Exception, SystemExit) as error:
         raise UsageError(f"importing {where} raised {describe(error)}{_hint(error)}") from error
     finally:
         sys.argv = arguments
-    new = {name: m for name, m in sys.modules.items() if before.get(name) is not m}
-    _IMPORTED.update(name for name, m in new.items() if (file := file_of(m)) and is_the_users(file))
+    new = {key: m for key, m in sys.modules.items() if before.get(key) is not m}
+    _IMPORTED.update(key for key, m in new.items() if (file := file_of(m)) and is_the_users(file))
     return module, list(new.values())
 
 

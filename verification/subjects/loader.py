@@ -1,13 +1,17 @@
 """Turn a target, as typed, into a Subject."""
 
+import inspect
+import sys
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from verification.common.errors import UsageError, did_you_mean
 from verification.subjects import frameworks
-from verification.subjects.function import has_functional_signature, holder_for
+from verification.subjects.drive.object_layer import forward_name
+from verification.subjects.functions.function import Function, is_a_forward, with_its_neighbour
 from verification.subjects.importer import imported
+from verification.subjects.instance import Instance
 from verification.subjects.source import source_of
 from verification.subjects.subject import Subject
 
@@ -27,23 +31,47 @@ def load(target: str, args: Mapping[str, Any]) -> Subject:
         raise UsageError(
             f"a target is path/file.py:Name, pkg.module:Name or one of {', '.join(SHORT_NAMES)}"
         )
-    module, brought_in = imported(where)
+    module, brought_in = imported(where, name)
     found: Any = module
     for part in name.split("."):
         if not hasattr(found, part):
             raise UsageError(f"{where} has no {name}{did_you_mean(part, dir(found))}")
-        found = getattr(found, part)
-    subject = as_subject(found)
-    source = source_of(getattr(found, "layer", found), module, brought_in, args)
+        owner, found = found, getattr(found, part)
+    subject = as_subject(found, (owner, part))
+    source = source_of(code_of(found), module, brought_in, args)
     name, args = subject.name or target, {**subject.args, **args}
     return replace(subject, name=name, args=args, source=source)
 
 
-def as_subject(target: Any) -> Subject:
-    if not isinstance(target, Subject):
-        if not callable(target) or hasattr(type(target), "forward"):
-            kind = type(target).__name__
-            raise UsageError(f"it is a {kind}; give a class, a factory or a Subject")
-        target = Subject(target)
-    wrap = holder_for if has_functional_signature(target.layer) else frameworks.adapted
-    return replace(target, layer=wrap(target.layer))
+def as_subject(target: Any, place: tuple[Any, str] | None = None) -> Subject:
+    """`place` is the owner of the target and its name there, beside which a backward may stand."""
+    layer = target.layer if isinstance(target, Subject) else target
+    if _is_built(layer):
+        layer = Instance(layer)
+    elif not callable(layer):
+        raise UsageError(
+            f"it is a {type(layer).__name__}; give a class, a function, a layer or a Subject"
+        )
+    elif is_a_forward(layer):
+        home = sys.modules.get(getattr(layer, "__module__", None) or "")
+        owner, name = place or (home, getattr(layer, "__name__", ""))
+        layer = with_its_neighbour(layer, owner, name)
+    else:
+        layer = frameworks.adapted(layer)
+    return replace(target, layer=layer) if isinstance(target, Subject) else Subject(layer)
+
+
+def _is_built(thing: Any) -> bool:
+    if inspect.isclass(thing) or inspect.ismodule(thing) or isinstance(thing, Function | Instance):
+        return False
+    return hasattr(type(thing), forward_name(type(thing))) or (
+        callable(thing) and not inspect.isroutine(thing) and Instance(thing).channels > 0
+    )
+
+
+def code_of(target: Any) -> Any:
+    """The class or function whose file is the target's."""
+    layer = target.layer if isinstance(target, Subject) else target
+    return (
+        layer.forward if isinstance(layer, Function) else type(layer) if _is_built(layer) else layer
+    )

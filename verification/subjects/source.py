@@ -55,6 +55,8 @@ def source_of(
         if f.suffix.lower() == ".py" and f.is_file() and not f.is_relative_to(TORCH)
     )
     contents = sorted(file.read_bytes().replace(b"\r\n", b"\n") for file in python)
+    contents += [module.__source__.encode()] if hasattr(module, "__source__") else []  # a notebook
     digest = hashlib.sha256(b"\0".join(contents) + repr(sorted(args.items())).encode() * bool(args))
-    places = sorted(filter(None, map(file_of, (layer, module))), key=lambda f: OURS in f.parents)
+    places = [file for file in map(file_of, (layer, module)) if file and file.is_file()]
+    places.sort(key=lambda file: OURS in file.parents)
     return Source(shown_path(places[0]) if places else module.__name__, digest.hexdigest())

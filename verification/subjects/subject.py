@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from verification.common.errors import UsageError
-from verification.reference.conventions import ROLES
+from verification.reference.conventions import PARAMETERS, ROLES
 from verification.reference.precision import ALL
-from verification.subjects.function import holder_for
+from verification.subjects.functions.function import Function
 from verification.subjects.source import Source
 
 RANKS = (2, 3, 4, 5)
@@ -62,6 +62,8 @@ class Subject:
     state: Mapping[str, str] | None = None
     lacks: Collection[str] = ()
     known: str | Path | None = None
+    forward_args: Mapping[str, Any] = field(default_factory=dict)
+    gradients: Mapping[str, str] | None = None
     # For the bundled layers. The statements whose outcome differs from that of torch's layer:
     outcomes: Mapping[int, str] | None = None
     # By device, the torch versions for which `known` lists all of its failures:
@@ -79,12 +81,22 @@ class Subject:
         _check_choices("Subject devices", self.devices, self.devices)  # any type, here or not
         _check_choices("Subject channel_axis", [self.channel_axis], (None, 1, -1))
         _check_choices("Subject state", self.state or (), ROLES)
+        _check_choices("Subject gradients", self.gradients or (), ("input", *PARAMETERS))
         _check_choices("Subject lacks", self.lacks, MAY_LACK)
 
     @classmethod
     def from_function(cls, function: Callable[..., Any], **fields: Any) -> "Subject":
-        """A subject for a function with the signature of `torch.nn.functional.batch_norm`."""
-        return cls(holder_for(function), **fields)
+        """A subject for a bare function, such as `torch.nn.functional.batch_norm`."""
+        return cls(Function(function), **fields)
+
+    @classmethod
+    def from_kernels(
+        cls, forward: Callable[..., Any], backward: Callable[..., Any], **fields: Any
+    ) -> "Subject":
+        """A subject for a forward and a backward function that nothing joins to autograd."""
+        if not (callable(forward) and callable(backward)):
+            raise UsageError("Subject.from_kernels needs two functions, a forward and a backward")
+        return cls(Function(forward, backward), **fields)
 
 
 def _check_choices(what: str, given: Collection[Any], choices: Collection[Any]) -> None:

@@ -106,7 +106,8 @@ class Entry:
         if self.cases is None:
             return True
         patterns = self.cases.get(kind, [])
-        return failure in patterns or any(
+        # Release 0.1.0 listed a variant without its details.
+        return not {failure, failure.partition("=")[0]}.isdisjoint(patterns) or any(
             fnmatchcase(failure, p) for p in patterns if "*" in p or "?" in p or "[" in p
         )
 

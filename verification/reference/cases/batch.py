@@ -77,7 +77,8 @@ def _state(channels: int, moments: Moments, unit: float, precision: Precision, s
     signs = np.copysign(1, chance - 0.5)
     weight[1::3] *= -1  # distinct in every channel, with negative scales and a zero among them
     weight[2:3] *= channels < 4
-    if unit:  # such that eval's sums are exact too
+    if unit:  # such that eval's sums are exact too, and those of dy * weight
+        weight = np.round(weight * 8) / 8
         mean, var = (np.floor(chance[3] * 7) - 3) * unit, (7 + 6 * signs[5]) * unit**2
     else:
         centre, std = (np.resize(values, channels) for values in moments)

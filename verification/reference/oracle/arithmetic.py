@@ -27,6 +27,9 @@ class Expected:
         value, bound = self.value + other.value, self.bound + other.bound
         return replace(self, value=value, bound=bound, terms=self.terms * 2)
 
+    def widened(self, error: Array) -> "Expected":
+        return replace(self, bound=self.bound + 2 * error)
+
     def __getitem__(self, index: Any) -> "Expected":
         return Expected(self.value[index], self.bound[index], largest=self.largest)
 

@@ -5,16 +5,15 @@ from functools import cached_property
 import numpy as np
 
 from verification.reference.oracle.arithmetic import Arithmetic, Expected
-from verification.reference.oracle.step import Formula, State, Step, average, average_product
+from verification.reference.oracle.step import Formula, PlainStep, State, average, average_product
 from verification.reference.precision import Array
 
 
-class EvalStep(Step):
+class EvalStep(PlainStep):
     def __init__(self, x: Array, dy: Array, state: State, formula: Formula, arithmetic: Arithmetic):
         super().__init__(x, dy, state, formula, arithmetic)
-        self.mean, var = self.column(state.running_mean), self.column(state.running_var)
-        self.inverse = self.inverse_std(var)
-        drift = self.inverse_std_drift(var, self.column(state.var_error))
+        self.mean = self.column(state.running_mean)
+        self.inverse, drift = self._inverse(*map(self.column, (state.running_var, state.var_error)))
         self.relative_error = 4 * arithmetic.operation + drift
         self.mean_error = self.column(state.mean_error)
         self.scale = self.weight * self.inverse
@@ -22,6 +21,20 @@ class EvalStep(Step):
         # A layer may fold the mean into the shift, so rounding goes by |x| + |mean|.
         self.size = np.abs(self.x)
         self.size += np.abs(self.mean)
+
+    def _inverse(self, held: Array, error: Array) -> tuple[Array, Array]:
+        """The inverse std and its relative error, from the variance or std that the layer holds."""
+        stored = self.formula.variant.stored
+        if stored == "std_with_eps":
+            return 1 / held, error / held
+        if stored != "variance":
+            held, error = held**2, error * (2 * held + error)
+        return self.inverse_std(held), self.inverse_std_drift(held, error)
+
+    def carried(self, dy_error: Array) -> dict[str, Array]:
+        error = self.rows(dy_error)
+        weight_error = self.inverse * average_product(error, np.abs(self.centred))
+        return self._carried(abs(self.scale) * error, weight_error, error)
 
     def updated(self, state: State) -> State:
         return state

@@ -6,11 +6,11 @@ from functools import cached_property
 import numpy as np
 
 from verification.reference.oracle.arithmetic import Arithmetic, Expected
-from verification.reference.oracle.step import Formula, State, Step, average, average_product
+from verification.reference.oracle.step import Formula, PlainStep, State, average, average_product
 from verification.reference.precision import Array
 
 
-class TrainingStep(Step):
+class TrainingStep(PlainStep):
     def __init__(self, x: Array, dy: Array, state: State, formula: Formula, arithmetic: Arithmetic):
         super().__init__(x, dy, state, formula, arithmetic)
         self.mean = average(self.x)
@@ -55,15 +55,40 @@ class TrainingStep(Step):
         mean, mean_error = self._blend(
             state.running_mean, state.mean_error, self.mean[:, 0], self.mean_error[:, 0]
         )
-        var, var_error = self._blend(
-            state.running_var,
-            state.var_error,
-            bessel * self.var[:, 0],
-            bessel * self.var_error[:, 0],
-        )
+        var, var_error = self._blend_spread(state, bessel * self.var, bessel * self.var_error)
         return replace(
             state, running_mean=mean, running_var=var, mean_error=mean_error, var_error=var_error
         )
+
+    def _blend_spread(self, state: State, var: Array, error: Array) -> tuple[Array, Array]:
+        """The new running variance, or the std that the layer holds in its place."""
+        old, old_error, stored = state.running_var, state.var_error, self.formula.variant.stored
+        if stored == "std":
+            var, error = self._root(var, error)
+        elif stored == "std_with_eps":
+            drift = self.inverse_std_drift(var, error) + 4 * self.arithmetic.operation
+            var, error = 1 / self.inverse_std(var), drift / self.inverse_std(var)
+        elif stored == "root_of_variance":
+            old, old_error = old**2, old_error * (2 * old + old_error)
+        blended = self._blend(old, old_error, var[:, 0], error[:, 0])
+        return self._root(*blended) if stored == "root_of_variance" else blended
+
+    def _root(self, value: Array, error: Array) -> tuple[Array, Array]:
+        rounding = 2 * self.arithmetic.operation + self.arithmetic.precision.state.roundoff
+        root = np.sqrt(value)
+        return root, 2 * (np.sqrt(value + error) - root) + rounding * root
+
+    @property
+    def saved(self) -> tuple[Expected, Expected]:
+        """The mean and the inverse std, which a kernel hands to its backward."""
+        inverse = self.per_channel(self.inverse, self.inverse * self.inverse_error)
+        return self.per_channel(self.mean, self.mean_error), inverse
+
+    def carried(self, dy_error: Array) -> dict[str, Array]:
+        error = self.rows(dy_error)
+        projection = average_product(error, self.size + self.offset_error)
+        spread = error + average(error) + self._curve[0] * self.size * projection
+        return self._carried(abs(self.weight) * self.inverse * spread, projection, error)
 
     def _blend(
         self, old: Array, old_error: Array | float, new: Array, new_error: Array
@@ -99,12 +124,13 @@ class TrainingStep(Step):
         error = np.abs(upstream)
         mean_size, projection_size = average(error), average_product(error, self.size)
         projection_error = rho * projection_size + self.offset_error * mean_size
-        projection_error += self.inexact_sum_error(self.inverse) * projection_size
+        inexact = self.inexact_sum_error(self.inverse)  # autograd multiplies dy by r before it sums
+        projection_error += inexact * projection_size
         # The product of both errors counts too: in a constant channel h itself is zero.
         reach = projection_size + 2 * projection_error
         error *= rho
         error += self.size * (slope * (rho * reach + projection_error))
-        error += rho * mean_size + slope * self.offset_error * reach
+        error += (rho + inexact) * mean_size + slope * self.offset_error * reach
         error *= abs(scale)
         weight = self.per_channel(self.count * projection, self.count * projection_error)
         return self.per_element(value, error), weight

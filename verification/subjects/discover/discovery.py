@@ -4,21 +4,25 @@ from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
-
 from verification.reference import oracle
 from verification.reference.conventions import INITIAL_STATE, STATISTICS, Convention, Fingerprint
-from verification.reference.precision import PRECISIONS, Precision
+from verification.reference.precision import BFLOAT16, PRECISIONS, Precision
+from verification.reference.variants import Variant
 from verification.subjects.discover import features
+from verification.subjects.discover.find_backward import find_backward
 from verification.subjects.discover.find_call import find_call
 from verification.subjects.discover.find_mode import find_mode
 from verification.subjects.discover.find_state import find_state
+from verification.subjects.discover.find_variant import find_ghosts, is_frozen, with_activation
 from verification.subjects.discover.fingerprint import Fingerprinter, formula_of
 from verification.subjects.discover.probe import Probe, differ, output
 from verification.subjects.drive.adapter import is_adapter
 from verification.subjects.drive.device import Device
+from verification.subjects.drive.driver import Driver
 from verification.subjects.drive.layer import LayerError
 from verification.subjects.drive.refusal import refuses
+from verification.subjects.functions.binding import meanings_in
+from verification.subjects.functions.function import Function
 from verification.subjects.subject import RANKS, Subject
 
 
@@ -40,7 +44,7 @@ class Discovery:
     no_batch_norm: str = ""  # why it is none at all
     on_cpu: "Discovery | None" = None  # the same subject there, if this is an accelerator
     fatal: Collection[str] = ()  # dtype settings in which it has killed an earlier process
-    demanded: Collection[str] = ()  # dtype settings that it may not even refuse
+    demanded: Collection[str] = ()  # dtype settings that were asked for by name
     pinned: Capabilities | None = None
     _ranks: dict[str, tuple[list[int], str]] = field(default_factory=dict)
 
@@ -74,6 +78,11 @@ class Discovery:
         subject = self.subject
         if precision not in precisions_of(subject):
             return [], "not among its dtypes"
+        is_numpy, named = self.probe.driver.arrays == "numpy", (*subject.dtypes, *self.demanded)
+        if is_numpy and precision != self.probe.precision and precision.name not in named:
+            return [], f"NumPy code is checked in {self.probe.precision.name}"
+        if is_numpy and precision.data is BFLOAT16:
+            return [], "NumPy has no bfloat16"
         if not Device(self.probe.device).takes(precision):
             return [], "the device lacks it"
         ranks = sorted(set(subject.ranks or RANKS) - self.probe.driver.broadcast_ranks)
@@ -91,7 +100,7 @@ class Discovery:
                 if rank not in owed or refuses(probe.train_once):
                     refusals[rank] = error
         taken = [rank for rank in ranks if rank not in refusals]
-        if not taken and not subject.dtypes and precision.name not in self.demanded:
+        if not taken and not subject.dtypes and precision.name not in ("float32", *named):
             return [], str(refusals.get(self.probe.rank, "it takes no rank"))
         return ranks if subject.ranks else taken or [self.probe.rank], ""
 
@@ -101,14 +110,23 @@ class Discovery:
         state = [f"{role}={driver.roles[role]}" for role in INITIAL_STATE if role in driver.roles]
         options = [o if o == name else f"{o}={name}" for o, name in driver.options.items()]
         lazy = "; created by its first call" if driver.warm_up else ""
+        lazy += "".join(f"; {role} gradient={at}" for role, at in driver.handling.gradients.items())
         switches = self.fingerprint.mode_switch != "none"
         return {
-            "constructor": driver.describe_call(),
+            "constructor": _describe_call(driver),
             "options": ", ".join(options) or "none",
             "channel axis": str(driver.channel_axis),
             "mode": str(driver.switch) if switches else "nothing switches it",
             "state": (", ".join(state) or "none found") + lazy,
         }
+
+
+def _describe_call(driver: Driver) -> str:
+    if not isinstance(function := driver.subject.layer, Function):
+        return driver.describe_call()
+    bindings = [function.binding, *[function.backward_binding] * bool(function.backward)]
+    calls = (f"({', '.join(meanings_in(binding))})" for binding in bindings)
+    return f"{function.__name__}{' with backward'.join(calls)}"
 
 
 def precisions_of(subject: Subject) -> list[Precision]:
@@ -119,15 +137,17 @@ def precisions_of(subject: Subject) -> list[Precision]:
 
 def discover(subject: Subject, wanted: Convention, device: str) -> Discovery:
     """Raises UsageError for a subject that cannot be driven."""
-    torch.default_generator.manual_seed(0)
     formula = oracle.Formula(wanted.eps, wanted.momentum, running_variance=wanted.running_variance)
     precisions = list(filter(Device(device).takes, precisions_of(subject)))
     probe, switches = find_mode(find_call(subject, precisions, device))
     try:
         probe = probe.driven(movable=probe.build().movable)
+        probe, ghosts = find_ghosts(probe)
         probe = find_state(probe)
         if reason := _why_no_batch_norm(probe):
             return Discovery(probe, wanted, Fingerprint(), formula, no_batch_norm=reason)
+        formula = replace(formula, variant=Variant(frozen=is_frozen(probe), ghosts=ghosts))
+        formula = replace(formula, variant=with_activation(probe, formula))
     except LayerError as error:
         return Discovery(probe, wanted, Fingerprint(), formula, no_batch_norm=f"its {error}")
 
@@ -141,8 +161,9 @@ def discover(subject: Subject, wanted: Convention, device: str) -> Discovery:
     if fingerprint.momentum is not None and fingerprint.momentum_weights is None:
         ignored.add("momentum")
     learns = all(role in probe.driver.roles for role in STATISTICS) or (switches and _learns(probe))
-    lacks = features.lacking(probe, fingerprint, learns)
     formula = formula_of(fingerprint, formula)
+    probe = find_backward(probe, formula)
+    lacks = features.lacking(probe, fingerprint, learns)
     return Discovery(probe, wanted, fingerprint, formula, lacks, frozenset(ignored), learns)
 
 

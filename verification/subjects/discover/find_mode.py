@@ -1,13 +1,14 @@
 """Work out what switches a layer between training and eval."""
 
-import inspect
 from collections.abc import Iterator
 from contextlib import suppress
 
+from verification.subjects.discover.advice import further_arguments, needs_arguments
 from verification.subjects.discover.probe import Probe, differ, output
 from verification.subjects.drive import paths
 from verification.subjects.drive.layer import LayerError
-from verification.subjects.drive.torch_layer import TorchLayer
+from verification.subjects.drive.object_layer import ObjectLayer
+from verification.subjects.functions.binding import meaning_of, mode_values
 from verification.subjects.subject import Switch
 
 EVAL_WORDS = ("eval", "test", "inference", "predict")
@@ -18,16 +19,13 @@ def candidate_switches(probe: Probe) -> Iterator[Switch]:
         yield given
         return
     layer = probe.build()
-    if not isinstance(layer, TorchLayer):
+    if not isinstance(layer, ObjectLayer):
         yield Switch("keyword", "training")
         return
     yield Switch("train_method")
-    with suppress(TypeError, ValueError):  # not callable, or compiled
-        call = getattr(layer.module, "forward", layer.module)
-        for p in list(inspect.signature(call).parameters.values())[1:]:
-            if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD):
-                for value in (True, "train") if p.default in (p.empty, None) else (p.default,):
-                    yield from _both_ways("keyword", p.name, value)
+    for p in further_arguments(probe.driver.subject, layer.module):
+        for value in (True, "train") if p.default in (p.empty, None) else (p.default,):
+            yield from _both_ways("keyword", p.name, value)
     for path, value in paths.walk(layer.module):
         yield from _both_ways("attribute", path, value)
     yield Switch("grad_mode")
@@ -46,13 +44,21 @@ def find_mode(probe: Probe) -> tuple[Probe, bool]:
     """The probe with its switch, and whether that switch does anything."""
     working = []
     for switch in candidate_switches(probe):
-        candidate = probe.driven(switch=switch)
+        candidate = probe.handled(switch=switch)
         with suppress(LayerError):
             output(candidate.build(), probe.x, True)
             working.append(candidate)
             if _switches(candidate.driven(warm_up="training")):  # eval may need a step first
                 return candidate, True
-    return (working or [probe])[0], False
+    switch = (first := (working or [probe])[0]).driver.switch
+    is_guessed = switch.kind == "keyword" and isinstance(probe.build(), ObjectLayer)
+    if is_guessed and not probe.driver.subject.mode_switch and not names_a_mode(switch.name):
+        raise needs_arguments(probe.driver.subject, [switch.name])  # a mask, say
+    return first, False
+
+
+def names_a_mode(name: str) -> bool:
+    return meaning_of(name) in mode_values(True)
 
 
 def _switches(probe: Probe) -> bool:
@@ -68,10 +74,13 @@ def _switches(probe: Probe) -> bool:
                     return True
             except LayerError:  # it does switch, into a mode that is broken
                 return True
-        else:
-            training, evaluating = (
-                probe.batch_dependence(m, grad_mode=grad_mode) for m in (True, False)
+        training, evaluating = (
+            probe.batch_dependence(m, grad_mode=grad_mode) for m in (True, False)
+        )
+        if training > 0.1 and evaluating < training / 4:
+            near, far = (
+                output(probe.levelled(), x, False, grad_mode=grad_mode)
+                for x in (probe.x, probe.x * 2 + 5)
             )
-            if training > 0.1 and evaluating < training / 4:
-                return True
+            return differ(near, far)  # a mask that blanks it is independent of the batch too
     return False

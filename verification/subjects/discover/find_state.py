@@ -3,6 +3,7 @@
 from contextlib import suppress
 
 import numpy as np
+import torch
 
 from verification.common.errors import UsageError
 from verification.reference.precision import Array
@@ -25,14 +26,36 @@ def find_state(probe: Probe) -> Probe:
     used = probe.driven(warm_up="training")
     given = probe.driver.subject.state
     roles = _roles(used) if given is None else dict(given)
+    if given is None and len(roles) == 3:  # a training step may have spoilt a vector's shape
+        with suppress(LayerError):
+            roles = {r: p for r, p in _roles(probe).items() if p not in roles.values()} | roles
+    if given is None and len(roles) < 4:
+        with suppress(LayerError):
+            roles = _roles_under_saturation(used) or roles
     for warm_up in ("", "eval", "training"):
         candidate = probe.driven(roles=roles, warm_up=warm_up)
-        with suppress(LayerError):
-            if set(roles.values()) <= set(vectors(candidate.build())):
-                return candidate
+        with suppress(LayerError, LookupError):
+            held = map(candidate.build().tensor, roles.values())
+            if all(values is not None and values.size == PROBE_CHANNELS for values in held):
+                return candidate.driven(warm_up="seeding") if _is_seeded(candidate) else candidate
     found = vectors(used.build())
     missing = ", ".join(path for path in roles.values() if path not in found)
     raise UsageError(f"Subject state: no vector at {missing}; it has {', '.join(found) or 'none'}")
+
+
+def _is_seeded(probe: Probe) -> bool:
+    """Whether the first batch becomes its statistics, while later ones are blended in.
+
+    A module must not do so: it would overwrite a checkpoint's, and the claims say so.
+    """
+    fresh = probe.driven(warm_up="")
+    if isinstance(getattr(layer := fresh.build(), "module", None), torch.nn.Module):
+        return False
+    with suppress(LayerError):
+        first = output(layer, probe.x + 64, True)
+        if not differ(first / 8, output(layer, probe.x + 64, False) / 8, slack=0.05):
+            return differ(output(layer, probe.x, True), output(layer, probe.x, False))
+    return False
 
 
 def _roles(probe: Probe) -> dict[str, str]:
@@ -56,6 +79,22 @@ def _roles(probe: Probe) -> dict[str, str]:
         )
         roles.setdefault("running_mean" if follows_sign else "running_var", path)
     return roles
+
+
+def _roles_under_saturation(probe: Probe) -> dict[str, str]:
+    """All four, or none. At the running mean, the scale and the variance have no effect."""
+
+    def at_and_below(path: str | None) -> list[float]:
+        layer = _raised(probe, path)
+        return [output(layer, probe.x * 0 + x, False).mean() for x in (1, 0.5)]
+
+    roles, usual = {}, at_and_below(None)
+    for path in vectors(probe.build()):
+        at, below = np.subtract(at_and_below(path), usual)
+        if abs(below) > 0.02:
+            stretches = bool(abs(at) < 0.002)
+            roles[ROLE_BY_EFFECT[stretches, bool(below > 0) != stretches]] = path
+    return roles if len(roles) == 4 else {}
 
 
 def _raised(probe: Probe, path: str | None) -> Layer:

@@ -12,6 +12,7 @@ import numpy as np
 from verification.reference import oracle
 from verification.reference.conventions import INITIAL_STATE, STATISTICS, Fingerprint
 from verification.reference.precision import FLOAT16, Array
+from verification.reference.variants import STORED, UPDATES, Ghosts, Variant
 from verification.subjects.discover.probe import Probe, output
 from verification.subjects.drive.constructor import Constructor
 from verification.subjects.drive.driver import PROBE_CHANNELS
@@ -59,27 +60,39 @@ class Fingerprinter:
         )
         self.readable = all(role in probe.driver.roles for role in STATISTICS)
         self.signs = np.ones_like(probe.x)
-        self.signs[1::2] = -1
-        self.count = self.signs.size // PROBE_CHANNELS
+        self.variant, batch = wanted.variant, len(self.signs)
+        self.parts = self.variant.ghosts.parts(batch) if self.variant.ghosts else [np.arange(batch)]
+        for part in self.parts:
+            self.signs[part[1::2]] = -1
+        self.count = self.signs[self.parts[0]].size // PROBE_CHANNELS
+        self.activation = oracle.activation_of(self.variant)
 
     def measure(self) -> tuple[Fingerprint, Probe]:
         """The fingerprint, and the probe with the options that turn out to be eps and momentum."""
         found = Fingerprint(
-            channel_axis=self.probe.driver.channel_axis, initial=self.initial() or {}
+            channel_axis=self.probe.driver.channel_axis,
+            initial=self.initial() or {},
+            variant=self.variant,
         )
         self.start = {role: found.initial.get(role) for role in INITIAL_STATE}
         found = replace(found, **(self.output_formula() or {}))
         self.formula = formula_of(found, self.wanted)
         if not self.readable and self.has_eval:
             found.initial.update(self.initial_statistics() or {})
-        found = replace(found, **(self.running_formula() or {}))
+        if not self.variant.frozen:
+            found = replace(found, **(self.running_formula() or {}))
+        self.variant = found.variant
         options = dict(self.probe.driver.options)
         for option, honours in (("eps", self.takes_eps), ("momentum", self.momentum_weights)):
             if option not in options and option not in self.constructor.pinned:
                 for name in self.constructor.unexplained_floats():
                     if name not in options.values() and honours({**options, option: name}):
                         options[option] = name
-        weights = self.momentum_weights(options) if "momentum" in options else None
+        weights = (
+            self.momentum_weights(options)
+            if "momentum" in options and not self.variant.frozen
+            else None
+        )
         self.probe = self.probe.driven(options=options)
         # Reading through a broken eval can give anything, and strict JSON has no NaN.
         initial = {
@@ -110,7 +123,7 @@ class Fingerprinter:
     def initial(self) -> dict[str, float | None]:
         layer = self.probe.build()
         found: dict[str, float | None] = {}
-        if not layer.roles and not self.probe.precision.is_half:
+        if not (layer.roles or self.probe.precision.is_half or self.variant.activation):
             y = output(self.probe.build(), self.signs * 2.0**20, True)
             found = {"bias": snap(y.mean(), self.noise * 4)}
             # What is left over is Bessel's factor, which `output_formula` sorts out.
@@ -130,18 +143,25 @@ class Fingerprinter:
 
     def amplitude(self, layer: Layer, size: float) -> float:
         """The size of the normalised value for input of +-size."""
+        if self.variant.frozen:
+            layer.write({"running_var": np.zeros(PROBE_CHANNELS)})
         y = output(layer, self.signs * size, True)
+        if self.variant.activation:
+            z = self.activation.undone(y[self.signs > 0]).mean() - self.fixed("bias")
+            return float(z / self.fixed("weight"))
         return float((y * self.signs).mean() / self.fixed("weight"))
 
     @unless_it_raises
     def output_formula(self) -> dict[str, Any] | None:
         exponent = -12 if self.probe.precision.data is FLOAT16 else -30
         # A shift that cannot be set to zero would swallow a tiny output.
-        size = 2.0 ** (-10 if self.fixed("bias") else exponent)
+        shift = float(self.activation.value(np.array(self.fixed("bias"))))
+        size = 2.0 ** (-10 if shift else exponent)
         y = np.float64(self.amplitude(self.neutral(), size))
-        noise = self.noise * (1 + abs(self.fixed("bias") / y))
+        noise = self.noise * (1 + abs(shift / y))
         for placement, variance in product(("inside_root", "outside_root"), VARIANCES):
             var = size**2 * (1 if variance == "biased" else self.count / (self.count - 1))
+            var *= not self.variant.frozen
             whole, own = (size / y) ** 2, var
             if placement == "outside_root":
                 whole, own = size / y, math.sqrt(var)
@@ -167,18 +187,19 @@ class Fingerprinter:
     def neutral_state(self) -> oracle.State:
         return oracle.State(*(np.full(PROBE_CHANNELS, self.fixed(role)) for role in INITIAL_STATE))
 
-    def predicts_output(self, formula: oracle.Formula) -> bool:
-        x = self.fresh_data(1, 1e-2 if self.probe.precision.is_half else 1e-4)
-        expected = oracle.TrainingStep(x, x, self.neutral_state(), formula, self.arithmetic).output
-        return bool(expected.ratios(output(self.neutral(), x, True)).max() <= 1)
+    def predicts_output(self, formula: oracle.Formula, layer: Layer | None = None) -> bool:
+        x = self.fresh_data(1, 1 if layer else 1e-2 if self.probe.precision.is_half else 1e-4)
+        layer, state = layer or self.neutral(), self.neutral_state()
+        if self.variant.frozen and "running_var" in layer.roles:  # small enough for eps to matter
+            state = replace(state, running_var=np.full(PROBE_CHANNELS, 2.0**-12))
+            layer.write({"running_var": state.running_var})
+        expected = oracle.call(x, x, state, formula, self.arithmetic, True).output
+        return bool(expected.ratios(output(layer, x, True)).max() <= 1)
 
     @unless_it_raises
     def takes_eps(self, options: dict[str, str]) -> bool:
         layer = self.neutral(self.probe.driven(options=options), eps=UNUSUAL)
-        x = self.fresh_data(1)
-        formula = replace(self.formula, eps=UNUSUAL)
-        expected = oracle.TrainingStep(x, x, self.neutral_state(), formula, self.arithmetic).output
-        return bool(expected.ratios(output(layer, x, True)).max() <= 1)
+        return self.predicts_output(replace(self.formula, eps=UNUSUAL), layer)
 
     def statistics(self, layer: Layer) -> tuple[float, float]:
         """Channel 0's running mean and variance: from the tensors, or else through eval."""
@@ -191,38 +212,71 @@ class Fingerprinter:
             return mean, inverse**-2 - self.formula.eps
         return mean, (1 / inverse - self.formula.eps) ** 2
 
-    def step_weight(self, layer: Layer) -> float:
+    def step_weight(self, layer: Layer, ghosts: Ghosts | None) -> float:
         """The share of a batch's mean that reaches the running mean."""
         layer.run(self.signs + 64, True)
         start = self.fixed("running_mean")
-        return float((self.statistics(layer)[0] - start) / (64 - start))
+        weight = float((self.statistics(layer)[0] - start) / (64 - start))
+        steps = len(self.parts) if ghosts and ghosts.update == "each" and weight < 1 else 1
+        return weight if steps == 1 else 1 - (1 - weight) ** (1 / steps)
 
     @unless_it_raises
     def running_formula(self) -> dict[str, Any] | None:
         if not (self.readable or self.has_eval):
             return None
-        weight, declared = self.step_weight(self.neutral()), self.declared("momentum")
+        fits = [fit for variant in self.candidates() if (fit := self.fit_running(variant))]
+        return max(fits, key=lambda fit: fit["running_variance"] is not None, default=None)
+
+    def candidates(self) -> list[Variant]:
+        """The ways in which its statistics may be updated and stored, the plainest first."""
+        ghosts = self.variant.ghosts
+        updates = [replace(ghosts, update=update) for update in UPDATES] if ghosts else [ghosts]
+        forms = list(STORED)[: None if self.eval_reads_a_std() else 1]
+        forms[1:] = sorted(forms[1:], key=lambda form: not self.predicts_eval(form))
+        return [replace(self.variant, ghosts=g, stored=form) for form in forms for g in updates]
+
+    @unless_it_raises
+    def eval_reads_a_std(self) -> bool:
+        if not (self.readable and self.has_eval):
+            return False
+        (layer := self.neutral()).write({"running_var": np.full(PROBE_CHANNELS, 4.0)})
+        y = output(layer, self.signs * 0 + 4, False).mean() - self.fixed("bias")
+        return bool(abs(y - self.activation.value(np.array(self.fixed("weight")))) < 0.05)
+
+    @unless_it_raises
+    def predicts_eval(self, stored: str) -> bool:
+        """With a std that is small enough for eps to matter."""
+        state = replace(self.neutral_state(), running_var=np.full(PROBE_CHANNELS, 2.0**-8))
+        (layer := self.neutral()).write({"running_var": state.running_var})
+        x = self.signs * 2.0**-8
+        formula = replace(self.formula, variant=replace(self.variant, stored=stored))
+        expected = oracle.call(x, x, state, formula, self.arithmetic, False).output
+        return bool(expected.ratios(output(layer, x, False)).max() <= 1)
+
+    def fit_running(self, variant: Variant) -> dict[str, Any] | None:
+        weight = self.step_weight(self.neutral(), variant.ghosts)
+        declared = self.declared("momentum")
         declared += [round(1 - value, 15) for value in declared]
         # 1 - m, held in float32, is only good to an absolute error.
         momentum = snap(weight, self.noise * (weight + 0.1 if self.readable else 8), declared)
         if not 0 < momentum <= 1:
             return None
-        fits = {variance: self.predicts_statistics(momentum, variance) for variance in VARIANCES}
+        formula = replace(self.formula, momentum=momentum, variant=variant)
+        fits = {
+            v: self.predicts_statistics(replace(formula, running_variance=v)) for v in VARIANCES
+        }
         variances = [variance for variance, (_, var_fits) in fits.items() if var_fits]
         if not any(mean_fits for mean_fits, _ in fits.values()):
             return None
-        return {
-            "momentum": momentum,
-            "running_variance": variances[0] if len(variances) == 1 else None,
-        }
+        variance = variances[0] if len(variances) == 1 else None
+        return {"momentum": momentum, "running_variance": variance, "variant": variant}
 
-    def predicts_statistics(self, momentum: float, variance: str) -> tuple[bool, bool]:
-        formula = replace(self.formula, momentum=momentum, running_variance=variance)
+    def predicts_statistics(self, formula: oracle.Formula) -> tuple[bool, bool]:
         layer, state = self.neutral(), self.neutral_state()
         for draw in (2, 3):
             x = self.fresh_data(draw, smallest=8)
             layer.run(x, True)
-            state = oracle.TrainingStep(x, x, state, formula, self.arithmetic).next_state
+            state = oracle.call(x, x, state, formula, self.arithmetic, True).next_state
         fits = []
         for role, actual in zip(STATISTICS, self.statistics(layer), strict=True):
             expected = state.expected(role, self.arithmetic)[0]
@@ -235,7 +289,8 @@ class Fingerprinter:
         if not (self.readable or self.has_eval):
             return None
         weight = self.step_weight(
-            self.neutral(self.probe.driven(options=options), momentum=UNUSUAL)
+            self.neutral(self.probe.driven(options=options), momentum=UNUSUAL),
+            self.variant.ghosts,
         )
         meanings = {"new_batch": UNUSUAL, "old_value": 1 - UNUSUAL}
         return next((name for name, value in meanings.items() if abs(weight - value) < 0.01), None)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from verification.reference.precision import Array, Precision
 from verification.subjects.drive.driver import PROBE_CHANNELS, Driver
@@ -20,7 +21,14 @@ class Probe:
     def driven(self, **changes: Any) -> "Probe":
         return replace(self, driver=replace(self.driver, **changes))
 
+    def handled(self, **changes: Any) -> "Probe":
+        return self.driven(handling=replace(self.driver.handling, **changes))
+
+    def with_function(self, function: Any) -> "Probe":
+        return self.driven(subject=replace(self.driver.subject, layer=function))
+
     def build(self, **options: Any) -> Layer:
+        torch.default_generator.manual_seed(0)  # or two layers could differ by their random start
         return self.driver.build(PROBE_CHANNELS, self.rank, self.precision, self.device, **options)
 
     @property
@@ -59,6 +67,6 @@ def by_channel(values: Array) -> Array:
     return values.swapaxes(0, 1).reshape(values.shape[1], -1)
 
 
-def differ(first: Array, second: Array) -> bool:
+def differ(first: Array, second: Array, slack: float = 0.02) -> bool:
     """By more than any rounding. Probes only sort behaviours; claims do the exact judging."""
-    return not np.allclose(first, second, rtol=0.02, atol=0.02, equal_nan=True)
+    return not np.allclose(first, second, rtol=slack, atol=slack, equal_nan=True)

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from verification.reference.precision import Array, Precision
+from verification.reference.precision import BFLOAT16, Array, Format, Precision
 from verification.reference.stages import gradient_stage, output_stage
 from verification.subjects.drive.layer import Layer, Reading, Run, check_result
 
@@ -22,14 +22,14 @@ class Adapter(ABC):
 
     @abstractmethod
     def forward(self, x: np.ndarray, training: bool) -> np.ndarray:
-        """One call. `x` is float64, and holds only values that the dtype represents."""
+        """One call. `x` has the declared dtype; for bfloat16, which NumPy lacks, float32."""
 
     def get_state(self) -> dict[str, np.ndarray]:
         """The layer's vectors, under any names."""
         raise NotImplementedError
 
     def set_state(self, state: dict[str, np.ndarray]) -> None:
-        """Overwrite some of the vectors that `get_state` gives."""
+        """Overwrite some of the vectors that `get_state` gives. They come in the same shape."""
         raise NotImplementedError
 
     def gradients(self, x: np.ndarray, dy: np.ndarray, training: bool) -> dict[str, np.ndarray]:
@@ -52,6 +52,10 @@ def is_adapter(factory: Any) -> bool:
     return isinstance(factory, type) and issubclass(factory, Adapter)
 
 
+def _typed(values: Array, dtype: Format) -> Array:
+    return np.array(values, "float32" if dtype is BFLOAT16 else dtype.name, order="C")
+
+
 class AdaptedLayer(Layer):
     def __init__(
         self, adapter: Adapter, precision: Precision, channel_axis: int, roles: Mapping[str, str]
@@ -72,12 +76,18 @@ class AdaptedLayer(Layer):
     def assign(self, values: Mapping[str, Array]) -> None:
         if values:
             with self.calling("set_state()"):
-                self.adapter.set_state({name: np.array(v) for name, v in values.items()})
+                old = self.adapter.get_state()
+                self.adapter.set_state(
+                    {
+                        name: _typed(vector, self.precision.state).reshape(np.shape(old[name]))
+                        for name, vector in values.items()
+                    }
+                )
 
     def run(self, x: Array, training: bool, **_: Any) -> Run:
         x = self.to_own_axis(x)
         with self.calling("forward", output_stage(training)):
-            y = self.adapter.forward(x.copy(), training)
+            y = self.adapter.forward(_typed(x, self.precision.data), training)
         check_result(y, np.ndarray, x.shape, training)
         values = self.from_own_axis(y.astype(np.float64))
         return Run(training, Reading("output", values, output_stage(training)), x, y)
@@ -85,7 +95,8 @@ class AdaptedLayer(Layer):
     def backward(self, run: Run, dy: Array, **_: Any) -> dict[str, Reading]:
         stage, state = gradient_stage(run.training), self.tensors()
         with self.calling("gradients()", stage):
-            found = self.adapter.gradients(run.x.copy(), self.to_own_axis(dy).copy(), run.training)
+            x, dy = (_typed(a, self.precision.data) for a in (run.x, self.to_own_axis(dy)))
+            found = self.adapter.gradients(x, dy, run.training)
         self.assign(state)  # it may have run forward again
         names = {"input": "input", **{r: n for r, n in self.roles.items() if "running" not in r}}
         readings = {}

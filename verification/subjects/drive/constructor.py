@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from itertools import permutations
 from typing import Any
 
+import numpy as np
+
 from verification.subjects.drive.adapter import is_adapter
 from verification.subjects.subject import OPTIONS, Subject
 
@@ -26,6 +28,9 @@ SIZES: dict[str, Callable[[int, int], Any]] = {
     "rank": lambda channels, rank: rank,
     "rank - 2": lambda channels, rank: rank - 2,
     "rank - 1": lambda channels, rank: rank - 1,
+    "ones(C)": lambda channels, rank: np.ones(channels),
+    "zeros(C)": lambda channels, rank: np.zeros(channels),
+    "(N, C)": lambda channels, rank: (1,) * (rank - 1) + (channels,),
 }
 
 Plan = tuple[tuple[str, str], ...]  # (parameter, key of SIZES); "" is a positional argument
@@ -95,11 +100,14 @@ class Constructor:
         if is_adapter(self.subject.layer):
             yield (("", "C"), ("", "rank"))
         elif len(required) == 1:
-            yield from (((self._passed_as(required[0]), size),) for size in list(SIZES)[:3])
+            yield from (
+                ((self._passed_as(required[0]), size),) for size in (*list(SIZES)[:3], "(N, C)")
+            )
         elif len(required) == 2:
-            for rank in list(SIZES)[3:]:
+            for rank in list(SIZES)[3:6]:
                 for sizes in permutations(("C", rank)):
                     yield tuple(zip(map(self._passed_as, required), sizes, strict=True))
+            yield tuple(zip(map(self._passed_as, required), ("ones(C)", "zeros(C)"), strict=True))
         elif not required:
             yield ()  # it may take its size from the first input
             if self.takes(inspect.Parameter.VAR_POSITIONAL):

@@ -7,13 +7,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from verification.common.errors import describe
+from verification.common.errors import UsageError, describe
 from verification.reference.conventions import momentum_argument
 from verification.reference.precision import Array, Precision
 from verification.subjects.drive import global_state
 from verification.subjects.drive.adapter import AdaptedLayer, is_adapter
 from verification.subjects.drive.constructor import SIZES, Plan
 from verification.subjects.drive.layer import Layer, LayerError
+from verification.subjects.drive.manual_layer import ManualLayer, ManualTensorLayer
+from verification.subjects.drive.object_layer import Handling
 from verification.subjects.drive.torch_layer import TorchLayer
 from verification.subjects.subject import Subject, Switch
 
@@ -33,18 +35,32 @@ class Driver:
     options: Mapping[str, str]  # our name for an option, to the constructor's
     defaults: Mapping[str, Any]  # options that are passed unless a case says otherwise
     channel_axis: int = 1
-    switch: Switch = field(default_factory=lambda: Switch("train_method"))
+    arrays: str = ""  # "numpy" or "tensors" if autograd has no part in it
+    handling: Handling = field(default_factory=Handling)
     roles: Mapping[str, str] = field(default_factory=dict)
-    warm_up: str = ""  # the call that creates its state, if it is lazy: "eval" or "training"
+    warm_up: str = (
+        ""  # the call that creates its state, if it is lazy: "eval", "training" or "seeding"
+    )
     momentum_weights: str = "new_batch"
     probe_batch: int = 6
     movable: bool = True  # it has a .to()
     broadcast_ranks: frozenset[int] = frozenset()  # it runs on these, but is not meant for them
 
+    @property
+    def switch(self) -> Switch:
+        return self.handling.switch
+
     def probe_input(self, rank: int, channels: int = PROBE_CHANNELS) -> Array:
         """Harmless input, exact in every dtype."""
         shape = (self.probe_batch, channels, *PROBE_SPATIAL[: rank - 2])
         return np.random.default_rng(0).integers(-32, 33, shape) / 16
+
+    def _warm_up_input(self, rank: int, channels: int) -> Array:
+        if self.warm_up != "seeding":
+            return self.probe_input(rank, channels)
+        # Mean 0 and variance 1, and as many values in every rank.
+        signs = np.resize([1.0, -1.0], self.probe_batch).reshape(-1, *[1] * (rank - 1))
+        return signs.repeat(channels, 1)
 
     def argument(self, option: str, value: Any) -> Any:
         """A value of ours in the constructor's terms."""
@@ -69,23 +85,33 @@ class Driver:
                 if in_place := device != "cpu" and not hasattr(built, "to"):
                     with torch.device(device):  # the one way to get it there
                         built = self.subject.layer(*positional, **keywords)
+        except UsageError:
+            raise
         except Exception as error:
             raise LayerError("the constructor", f"raised {describe(error)}") from error
 
         gone = [r for o, roles in SWITCHED_OFF.items() if options.get(o) is False for r in roles]
         roles = {role: path for role, path in self.roles.items() if role not in gone}
+        layer: Layer
+        how = built, precision, device, self.channel_axis, self.handling, roles
         if adapted:
-            return AdaptedLayer(built, precision, self.channel_axis, roles)
-        layer = TorchLayer(built, precision, device, self.channel_axis, self.switch, roles)
-        layer.disturbed = disturbed
-        arguments = [*map(repr, positional), *(f"{k}={v!r}" for k, v in keywords.items())]
-        where = f"with torch.device({device!r}): " * in_place
-        layer.note(f"{where}layer = build({', '.join(arguments)})")
-        layer.move(cast="dtype" not in options)
-        if self.warm_up:
-            layer.run(self.probe_input(rank, channels), self.warm_up == "training")
-            layer.set_mode(True)
+            layer = AdaptedLayer(built, precision, self.channel_axis, roles)
+        elif self.arrays:
+            layer = (ManualLayer if self.arrays == "numpy" else ManualTensorLayer)(*how)
+        else:
+            layer = TorchLayer(*how)
+            arguments = [*map(repr, positional), *(f"{k}={v!r}" for k, v in keywords.items())]
+            where = f"with torch.device({device!r}): " * in_place
+            layer.note(f"{where}layer = build({', '.join(arguments)})")
+            layer.make_trainable()
             layer.move(cast="dtype" not in options)
+        layer.disturbed = disturbed
+        if self.warm_up:
+            layer.run(self._warm_up_input(rank, channels), self.warm_up != "eval")
+            if isinstance(layer, TorchLayer):
+                layer.set_mode(True)
+                layer.move(cast="dtype" not in options)
+                layer.make_trainable()
         return layer
 
     def describe_call(self) -> str:

@@ -50,6 +50,8 @@ class LayerError(Exception):
 class BadResult(LayerError):
     """The layer returned something other than a tensor of the input's shape."""
 
+    result: Any = None
+
 
 @contextmanager
 def blamed(doing: str, stage: str = "") -> Iterator[None]:
@@ -107,11 +109,11 @@ class Layer(ABC):
     def backward(self, run: Run, dy: Array, **how: Any) -> dict[str, Reading]:
         """The gradients of the input, weight and bias, as far as the layer has those."""
 
-    @abstractmethod
-    def save(self) -> Any: ...
+    def save(self) -> Any:
+        raise NotImplementedError("the claim must need CHECKPOINTS")
 
-    @abstractmethod
-    def restore(self, saved: Any) -> None: ...
+    def restore(self, saved: Any) -> None:
+        raise NotImplementedError("the claim must need CHECKPOINTS")
 
     def train_on(self, batches: Sequence[Array]) -> None:
         """Many training steps whose outputs do not matter."""
@@ -147,7 +149,9 @@ class Layer(ABC):
 def check_result(y: Any, kind: type, shape: tuple[int, ...], training: bool) -> None:
     if not isinstance(y, kind):
         got = "None" if y is None else f"a {type(y).__name__}"
-        raise BadResult("forward", f"returned {got}", output_stage(training))
+        error = BadResult("forward", f"returned {got}", output_stage(training))
+        error.result = y
+        raise error
     if (returned := tuple(y.shape)) != shape:  # type: ignore[attr-defined]
         message = f"returned shape {returned} for input of shape {shape}"
         raise BadResult("forward", message, output_stage(training))

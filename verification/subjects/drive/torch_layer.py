@@ -2,21 +2,20 @@
 
 import copy
 import io
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 
 from verification.reference.conventions import PARAMETERS
-from verification.reference.precision import Array, Precision
+from verification.reference.precision import Array
 from verification.reference.stages import gradient_stage, output_stage
 from verification.subjects.drive import paths
-from verification.subjects.drive.layer import Layer, Reading, Run, blamed, check_result
+from verification.subjects.drive.layer import Reading, Run, check_result
+from verification.subjects.drive.object_layer import ObjectLayer, forward_name
 from verification.subjects.drive.placement import Placed, to_array
-from verification.subjects.subject import Switch
 
 GRAD_MODES: dict[str, Callable[[], Any]] = {
     "enable_grad": torch.enable_grad,
@@ -38,46 +37,17 @@ class _Loss(torch.autograd.Function):
         return ctx.upstream, None
 
 
-class TorchLayer(Layer):
-    def __init__(
-        self,
-        module: Any,
-        precision: Precision,
-        device: str,
-        channel_axis: int,
-        switch: Switch,
-        roles: Mapping[str, str],
-    ) -> None:
-        super().__init__(precision, channel_axis, roles)
-        self.module, self.device, self.switch = module, device, switch
-        self.movable = hasattr(module, "to")
-        self.set_precision(precision)
-        self.training: bool | None = None  # the mode last set
-        # In a line, "{}" stands for the tensor.
-        self.lines: list[tuple[str, Placed | None]] | None = []
-        self.through_data = False  # write as old-style optimisers do, unseen by version counters
+class TorchLayer(ObjectLayer):
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.movable = hasattr(self.module, "to")
         self.upstream: list[torch.Tensor] = []  # what the last backward was handed
         self._runs, self._saved = 0, b""
-
-    def set_precision(self, precision: Precision) -> None:
-        self.data_dtype: torch.dtype = getattr(torch, precision.data.name)
-        self.state_dtype: torch.dtype = getattr(torch, precision.state.name)
 
     def cast(self) -> None:
         self.note(f"layer.to({self.state_dtype})")
         with self.calling("to()"):
             self.module.to(self.state_dtype)
-
-    def note(self, line: str, placed: Placed | None = None) -> None:
-        if self.lines is not None:
-            self.lines.append((line, placed))
-
-    def source(self, path: str) -> str:
-        return paths.expression(self.module, path)
-
-    def find(self, role: str) -> Any:
-        """The layer's own tensor in this role."""
-        return paths.get(self.module, self.roles[role])
 
     def place(
         self, values: Array, layout: str = "contiguous", dtype: Any = None, offset: bool = False
@@ -100,49 +70,13 @@ class TorchLayer(Layer):
                     raise TypeError("it has no .to() to cast it with")
                 self.module.to(*target)
 
-    def tensors(self) -> dict[str, Array]:
-        found = {}
-        for path, value in paths.walk(self.module):
-            if paths.is_float_array(value):
-                found[path] = values = to_array(value)
-                if values.ndim == 2 and 1 < len(values) <= 4:  # several vectors packed in one
-                    found |= {f"{path}.{index}": row for index, row in enumerate(values)}
-        return {path: values.ravel() for path, values in found.items()}
-
-    def tensor(self, path: str) -> Array | None:
-        value = paths.get(self.module, path)
-        return to_array(value).ravel() if paths.is_float_array(value) else None
-
-    def read(self, role: str) -> Reading:
-        return replace(super().read(role), source=f"{self.source(self.roles[role])}.flatten()")
-
-    def assign(self, values: Mapping[str, Array]) -> None:
-        with blamed("setting its state"), torch.no_grad():
-            for path, vector in values.items():
-                self._assign(path, vector)
-
-    def _assign(self, path: str, vector: Array) -> None:
-        old, source = paths.get(self.module, path), self.source(path)
-        placed = Placed(vector.reshape(old.shape), self.state_dtype, self.device)
-        if isinstance(old, np.ndarray):
-            old[...] = placed.values
-            self.note(f"{source}[...] = {placed.values.tolist()}")
-        elif self._missed_by_casts(path, old):
-            # One claim reports the missed cast; here it would only round the values.
-            paths.put(self.module, path, placed.tensor().requires_grad_(old.requires_grad))
-            self.note(f"{source} = {{}}.requires_grad_({old.requires_grad})", placed)
-        else:
-            (old.data if self.through_data else old).copy_(placed.tensor())
-            self.note(
-                f"with torch.no_grad(): {source}{'.data' * self.through_data}.copy_({{}})", placed
-            )
-
-    def _missed_by_casts(self, path: str, tensor: torch.Tensor) -> bool:
-        if tensor.dtype == self.state_dtype and tensor.device.type == self.device:
-            return False
-        parent, _, name = path.rpartition(".")
-        owner = paths.get(self.module, parent)
-        return isinstance(owner, dict | list) or name in getattr(owner, "__dict__", ())
+    def make_trainable(self) -> None:
+        """As the training script of a layer that is no nn.Module does."""
+        if not isinstance(self.module, torch.nn.Module) and hasattr(self.module, "parameters"):
+            self.note("[p.requires_grad_() for p in layer.parameters()]")
+            with suppress(TypeError, AttributeError):
+                for parameter in self.module.parameters():
+                    parameter.requires_grad_()
 
     def lay_out(self, role: str, layout: str) -> None:
         """Keep a role's values, in another layout."""
@@ -155,11 +89,6 @@ class TorchLayer(Layer):
                 f"{self.source(self.roles[role])}.data = {{}}.view{tuple(tensor.shape)}", placed
             )
 
-    def set_attribute(self, path: str, value: Any) -> None:
-        with self.calling(f"setting {path}"):
-            paths.put(self.module, path, value)
-        self.note(f"{self.source(path)} = {value!r}")
-
     def freeze(self, role: str) -> None:
         path = self.roles[role]
         if isinstance(packed := paths.get(self.module, path.rpartition(".")[0]), torch.Tensor):
@@ -167,29 +96,6 @@ class TorchLayer(Layer):
         elif isinstance(self.find(role), torch.Tensor):
             self.find(role).requires_grad_(False)
             self.note(f"{self.source(path)}.requires_grad_(False)")
-
-    def invoke(self, method: str) -> None:
-        self.note(f"layer.{method}()")
-        with self.calling(f"{method}()"):
-            getattr(self.module, method)()
-
-    def set_mode(self, training: bool) -> None:
-        """Switch only on a change, as a user does: a switch could refresh a stale cache."""
-        if training == self.training:
-            return
-        self.training, method = training, "train" if training else "eval"
-        if self.switch.kind == "attribute":
-            self.set_attribute(self.switch.name, self.switch.value(training))
-        elif callable(getattr(self.module, method, None)):
-            self.invoke(method)
-
-    def _keywords(self) -> dict[str, Any]:
-        by_keyword = self.switch.kind == "keyword"
-        return {self.switch.name: self.switch.value(bool(self.training))} if by_keyword else {}
-
-    def call(self, x: torch.Tensor) -> Any:
-        forward = self.module if callable(self.module) else self.module.forward
-        return forward(x, **self._keywords())
 
     def run(
         self,
@@ -212,12 +118,13 @@ class TorchLayer(Layer):
         inferring = grad_mode == "inference_mode"
         with torch.inference_mode() if inferring else nullcontext():
             tensor = placed.tensor().requires_grad_(requires_grad)
-        call = "layer" if callable(self.module) else "layer.forward"
+        call = "layer" if callable(self.module) else f"layer.{forward_name(self.module)}"
         cast = f", torch.autocast({self.device!r}, {autocast})" if autocast else ""
-        arguments = "".join(f", {name}={value!r}" for name, value in self._keywords().items())
+        arguments = "".join(f", {name}={value!r}" for name, value in self.keywords().items())
         line = f"x{number} = {{}}" + ".requires_grad_()" * requires_grad
         self.note("with torch.inference_mode(): " * inferring + line, placed)
         self.note(f"with torch.{grad_mode}(){cast}: y{number} = {call}(x{number}{arguments})")
+        lines, self.lines = self.lines, None  # no script can go on after a call that raises
         with (
             GRAD_MODES[grad_mode](),
             torch.autocast(self.device, autocast) if autocast else nullcontext(),
@@ -226,6 +133,7 @@ class TorchLayer(Layer):
             y = self.call(tensor)
             check_result(y, torch.Tensor, tuple(tensor.shape), training)
             output = self.reading("output", y, output_stage(training), f"y{number}")
+        self.lines = lines
         return Run(training, output, tensor, y)
 
     def train_on(self, batches: Sequence[Array]) -> None:
@@ -269,7 +177,7 @@ class TorchLayer(Layer):
         stage, source = gradient_stage(run.training), f"x{_variable(run)[1:]}.grad"
         found = {"input": self.reading("input gradient", run.x.grad, stage, source)}
         for role in PARAMETERS:
-            if role in self.roles:
+            if role in self.roles.keys() - self.handling.constant:
                 grad, source = self._gradient_at(self.roles[role])
                 values = None if grad is None else to_array(grad).ravel()
                 found[role] = Reading(f"{role} gradient", values, stage, f"{source}.flatten()")
@@ -328,10 +236,6 @@ class TorchLayer(Layer):
         if self.lines is not None and duplicate is copy.deepcopy:
             other.lines = [*self.lines, ("layer = deepcopy(layer)", None)]
         return other
-
-    def unscriptable(self) -> None:
-        """Something happened to the layer that its lines do not show."""
-        self.lines = None
 
 
 def _variable(run: Run) -> str:

@@ -1,0 +1,62 @@
+"""The deliberate departures from a plain BatchNorm that the oracle can follow."""
+
+from dataclasses import dataclass
+from itertools import count
+
+import numpy as np
+
+from verification.reference.precision import Array
+
+# What a layer holds in place of the running variance, and how it is told.
+STORED = {
+    "variance": "",
+    "std": "a running average of the std",
+    "std_with_eps": "a running average of the std with eps in it",
+    "root_of_variance": "the root of the running variance",
+}
+SPLITS = {
+    "size": "runs of {} samples",
+    "at_most": "equal runs of at most {} samples",
+    "count": "{} equal runs",
+    "interleaved": "{} interleaved parts",
+}
+UPDATES = "each", "mean", "whole"  # one for each part, one with their mean, or with the batch's own
+
+
+@dataclass(frozen=True)
+class Ghosts:
+    """How a batch is split into parts that are normalised separately."""
+
+    split: str
+    number: int
+    must_divide: bool = False  # it takes only multiples of `number`
+    update: str = "each"
+
+    def __str__(self) -> str:
+        return SPLITS[self.split].format(self.number)
+
+    def parts(self, batch: int) -> list[Array]:
+        samples = np.arange(batch)
+        if self.split == "interleaved":
+            return [samples[start :: self.number] for start in range(min(self.number, batch))]
+        runs = self.number if self.split == "count" else -(-batch // self.number)
+        size = self.number if self.split == "size" else -(-batch // runs)
+        return [samples[start : start + size] for start in range(0, batch, size)]
+
+    def batch_for(self, least: int) -> int:
+        """The nearest batch size that it can split, with no sample left by itself."""
+        sizes = (n for n in count(least) if n % self.number == 0 or not self.must_divide)
+        return next(n for n in sizes if len(self.parts(n)[-1]) > 1)
+
+
+@dataclass(frozen=True)
+class Variant:
+    activation: str = ""
+    slope: float = 0.0  # of a leaky ReLU
+    frozen: bool = False  # it never uses the batch's statistics
+    ghosts: Ghosts | None = None
+    stored: str = "variance"
+
+    @property
+    def activation_name(self) -> str:
+        return self.activation + f"({self.slope:g})" * bool(self.slope)

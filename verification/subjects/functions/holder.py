@@ -1,0 +1,98 @@
+"""Keep the state of a function on torch tensors. Reproduction scripts quote Holder."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from verification.subjects.functions.binding import Binding, call
+
+
+class Holder(torch.nn.Module):
+    """Owns the tensors that a batch_norm function is handed."""
+
+    mean: Any
+    var: Any
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        binding: Any,
+        returns_statistics: bool,
+        channels: int,
+        eps: float = 1e-5,
+        momentum: float = 0.1,
+        affine: bool = True,
+        bias: bool = True,
+        track_running_stats: bool = True,
+        **extra: Any,
+    ) -> None:
+        super().__init__()
+        self.function, self.binding, self.returns_statistics = function, binding, returns_statistics
+        self.eps, self.momentum, self.extra = eps, momentum, extra
+        self.weight = torch.nn.Parameter(torch.ones(channels)) if affine else None
+        self.bias = torch.nn.Parameter(torch.zeros(channels)) if affine and bias else None
+        self.register_buffer("mean", torch.zeros(channels) if track_running_stats else None)
+        self.register_buffer("var", torch.ones(channels) if track_running_stats else None)
+
+    def values(self, x: torch.Tensor) -> dict[str, Any]:
+        training = self.training or self.mean is None
+        values: dict[str, Any] = {"x": x, "weight": self.weight, "bias": self.bias, "eps": self.eps}
+        values |= {"running_mean": self.mean, "running_var": self.var, "momentum": self.momentum}
+        mode = "train" if training else "test"
+        return values | {"training": training, "predicting": not training, "mode": mode}
+
+    def output_of(self, values: dict[str, Any]) -> Any:
+        positional = [values[meaning] for keyword, meaning in self.binding if not keyword]
+        keywords = {keyword: values[meaning] for keyword, meaning in self.binding if keyword}
+        result = self.function(*positional, **keywords, **self.extra)
+        y, *self.saved = result if isinstance(result, tuple | list) else [result]
+        if self.returns_statistics and self.mean is not None:
+            self.mean, self.var = self.saved[-2:]
+        return y
+
+    def forward(self, x: torch.Tensor) -> Any:
+        return self.output_of(self.values(x))
+
+
+class KernelHolder(Holder):
+    """Joins a forward and a backward kernel for autograd. It hands on each tensor as it comes."""
+
+    def __init__(self, backward: Any, backward_binding: Binding, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.backward_kernel, self.backward_binding = backward, backward_binding
+
+    def forward(self, x: torch.Tensor) -> Any:
+        return _Glue.apply(x, self.weight, self.bias, self)
+
+
+def _copy(vector: torch.Tensor | None) -> torch.Tensor | None:
+    """With the same strides."""
+    if vector is None:
+        return None
+    return vector.new_empty_strided(vector.shape, vector.stride()).copy_(vector)
+
+
+class _Glue(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, weight: Any, bias: Any, holder: KernelHolder) -> Any:
+        values = {
+            meaning: value.detach() if isinstance(value, torch.Tensor) else value
+            for meaning, value in holder.values(x).items()
+        }
+        y = holder.output_of(values)
+        mean, spread = (*holder.saved, None, None)[:2]
+        ctx.holder, ctx.values = holder, values
+        ctx.values |= {name: _copy(values[name]) for name in ("running_mean", "running_var")}
+        ctx.values |= {"saved_mean": mean, "saved_inverse": spread, "saved_spread": spread}
+        ctx.values["y"] = y.detach() if isinstance(y, torch.Tensor) else None
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: torch.Tensor) -> Any:
+        needed, holder = list(ctx.needs_input_grad[:3]), ctx.holder
+        values = ctx.values | {"dy": dy.detach(), "mask": needed}
+        with torch.no_grad():
+            found = call(holder.backward_kernel, holder.backward_binding, values)
+        found = (*(found if isinstance(found, tuple | list) else [found]), None, None)
+        return *(g if wanted else None for g, wanted in zip(found, needed, strict=False)), None
