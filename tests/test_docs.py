@@ -10,6 +10,7 @@ import pytest
 from tests.conftest import ROOT
 from verification.claims import CATALOGUE
 from verification.engine.known.entries import load
+from verification.studies.experiment.data import DEBIAN
 
 
 def blocks(page, language="python"):
@@ -34,6 +35,17 @@ def test_each_snippet_shows_torchs_fault():
 def test_each_way_to_describe_a_layer_works(bnverify, example):
     Path("example.py").write_text(example)
     assert bnverify("check", "example.py:subject", "--claim", "*_uses_*").status == 0
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not DEBIAN.is_dir(), reason="dataset-fashion-mnist is not installed")
+def test_the_audit_guide_runs(bnverify, bnverify_process):
+    example, live = blocks("audit.md")
+    Path("my_model.py").write_text(example)
+    assert bnverify_process(program=["my_model.py"]).status == 0
+    commands = re.findall(r"^bnverify (.*)", "".join(blocks("audit.md", "sh")), re.M)
+    assert [bnverify(*command.split()).status for command in commands] == [1, 1, 0, 0]
+    assert bnverify_process(program=["-c", live]).status == 0
 
 
 def test_the_known_deviations_example_loads(folder):

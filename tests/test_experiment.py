@@ -41,6 +41,9 @@ def test_a_short_experiment_joins_the_page_and_outlives_a_check(bnverify, monkey
     for name in ("custom", "tests.zoo.wild:TrainingKeyword"):
         assert losses[name] == pytest.approx(losses["torch"], abs=0.05)
     assert losses["torch"] < losses["none"] / 2
+    stock = run.results["experiments"][0]["runs"][0]
+    assert stock["settled_drift"][0] < stock["drift"][-1]
+    assert stock["recalibrated_accuracy"][-1] > stock["test_accuracy"][-1]
 
     after = bnverify("check", "custom", "--claim", "eps_default").results
     assert {s["outcome"] for s in after["statements"] if s["id"] == 22} == {"confirmed"}

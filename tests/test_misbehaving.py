@@ -121,7 +121,9 @@ def test_a_stopped_run_never_leaves_the_old_green_page(bnverify, layer_file, sto
         ON_STRIDED.format("open('pid', 'w').write(str(os.getpid())); time.sleep(100)")
     )
     process = subprocess.Popen(
-        [sys.executable, "-m", "verification", "check", target, *SOME], start_new_session=True
+        [sys.executable, "-m", "verification", "check", target, *SOME],
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     while not (Path("pid").exists() and Path("pid").read_text()):
         assert process.poll() is None

@@ -6,19 +6,30 @@ from typing import TYPE_CHECKING, Any
 from verification.common.version import VERSION
 
 if TYPE_CHECKING:
+    from verification.run.audits import audit, recalibrate
     from verification.run.live import check
     from verification.run.parametrize import parametrize_with_claims
     from verification.subjects.drive.adapter import Adapter
     from verification.subjects.subject import Subject, Switch
 
 __version__ = VERSION
-__all__ = ["Adapter", "Subject", "Switch", "check", "parametrize_with_claims"]
+__all__ = [
+    "Adapter",
+    "Subject",
+    "Switch",
+    "audit",
+    "check",
+    "parametrize_with_claims",
+    "recalibrate",
+]
 
 # Imported on first use, so that the command line starts without torch.
 _HOMES = {
     "Adapter": "subjects.drive.adapter",
     "Subject": "subjects.subject",
     "Switch": "subjects.subject",
+    "audit": "run.audits",
+    "recalibrate": "run.audits",
     "check": "run.live",
     "parametrize_with_claims": "run.parametrize",
 }

@@ -38,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _stopped(words: list[str], message: str, status: int) -> int:
-    if words[:1] == ["check"]:
+    if words[:1] in (["check"], ["audit"]):
         with suppress(Exception):  # the message matters more
             folder.mark_out_of_date(out_folder(words), message.partition("\n")[0])
     with suppress(OSError):

@@ -145,6 +145,21 @@ def parser() -> argparse.ArgumentParser:
         help="seconds that importing a target may take (default: 1200)",
     )
 
+    add = command(commands.audit, "find out why a whole model fails in eval", EXIT_STATUSES)
+    add("model", metavar="MODEL", help="file.py:name (a module, class or factory), or a checkpoint")
+    add("--data", help="file.py:name (a loader, a data set, batches or a tensor), or a .npy file")
+    add("--weights", type=Path, metavar="FILE", help="a checkpoint to load into the model")
+    add(
+        "--forward",
+        metavar="file.py:name",
+        help="a function of the model and a batch that calls it",
+    )
+    add("--batches", type=at_least(1), metavar="N", help="read at most so many (default: all)")
+    add("--device", type=str.lower, help=f"move the model to {DEVICE}")
+    add("--recalibrate", type=Path, metavar="FILE", help="write repaired weights to this file")
+    add("--known", type=Path, metavar="FILE", help="known deviations, which do not fail the gate")
+    add("--accept", action="store_true", help="add today's faults to the --known file")
+
     add = command(commands.claims, "list the claims")
     add("--markdown", action="store_true", help="as the reference page of the docs")
 

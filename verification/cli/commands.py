@@ -67,13 +67,17 @@ def _show(lines: list[str]) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def _request(options: Namespace) -> Request:
+def _check_known(options: Namespace) -> None:
     if options.accept and not options.known:
         raise UsageError("--accept needs --known FILE, the file to write")
     if options.known and not options.known.exists() and not options.accept:
         raise UsageError(f"there is no file {options.known}; --accept would create it")
     if options.accept:
         check_writable(options.known)
+
+
+def _request(options: Namespace) -> Request:
+    _check_known(options)
     for target in options.targets:
         if options.targets.count(target) > 1:
             raise UsageError(f"two subjects are named {target}")
@@ -88,6 +92,16 @@ def _request(options: Namespace) -> Request:
         threads=options.threads,
         seed=options.seed,
     )
+
+
+def audit(options: Namespace) -> int:
+    from verification.cli.audit import run
+
+    _check_known(options)
+    results, lines = run(options)
+    if lines:
+        _show(lines)
+    return EXIT_STATUS[results.verdict]
 
 
 def claims(options: Namespace) -> int:

@@ -31,7 +31,9 @@ def existing(folder: Path) -> Results:
 
 def holds_a_full_report(folder: Path) -> bool:
     results = existing(folder)
-    return bool(results.checks) and not (results.scope and results.scope.picks_claims)
+    return bool(results.checks or results.audits) and not (
+        results.scope and results.scope.picks_claims
+    )
 
 
 def invalidate(folder: Path) -> None:
@@ -40,7 +42,8 @@ def invalidate(folder: Path) -> None:
 
 
 def mark_out_of_date(folder: Path, reason: str) -> None:
-    if (results := existing(folder)).subjects and not results.unfinished:
+    results = existing(folder)
+    if (results.subjects or results.audits) and not results.unfinished:
         stale = f"out of date, since a later run stopped: {reason}"
         write(concluded(replace(results, unfinished=stale)), folder)
 

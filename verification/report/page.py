@@ -28,6 +28,7 @@ SIGNS = {
     **dict.fromkeys(("crashed", "error", "incomplete"), "!"),
     **dict.fromkeys(("not_applicable", "not_run", "not_measured"), "·"),
     "fixed": "↑",
+    "advice": "·",
 }
 
 
@@ -65,7 +66,7 @@ def _statement_columns(results: Results) -> dict[str, list[str]]:
 
 def render(results: Results) -> str:
     plots: Any = None
-    if results.experiments or results.benchmarks:
+    if results.experiments or results.benchmarks or results.audits:
         from verification.report import plots  # matplotlib is slow to import
     columns = list(dict.fromkeys((c.subject, c.device) for c in results.checks))
     names = [subject.name for subject in results.subjects]

@@ -12,6 +12,7 @@ import numpy as np
 from markupsafe import Markup
 from matplotlib.figure import Figure
 
+from verification.results.audits import Audit
 from verification.results.records import Benchmark, BenchmarkRow, Experiment, TrainingRun
 
 INK = "#010203"  # replaced by the page's own colour
@@ -125,4 +126,43 @@ def speed(benchmark: Benchmark) -> Markup:
                 ylim=(len(inputs) - 0.5, -0.5),
             )
             axes.grid()
+    return plot.svg
+
+
+def drift(audit: Audit) -> Markup:
+    layers = [layer for layer in audit.layers if layer.drift is not None]
+    views = {"earlier layers on batch statistics": "drift", "plain eval": "drift_in_eval"}
+    with _plot(3.6, list(views), "Drift by layer, in the model's order") as plot:
+        axes = plot.figure.subplots()
+        for order, (name, key) in enumerate(views.items()):
+            values = np.array([getattr(layer, key) for layer in layers], float)
+            axes.plot(values, lw=1, ls=("-", "--")[order], zorder=3 - order, **plot.looks[name])
+        step = -(-len(layers) // 60)
+        labels = [layer.name[-28:] for layer in layers][::step]
+        axes.set_xticks(range(0, len(layers), step), labels, rotation=90 * (len(layers) > 8))
+        if max(max(x.drift or 0, x.drift_in_eval or 0) for x in layers) > 5:
+            axes.set_yscale("symlog", linthresh=1)
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.set(ylim=0, ylabel="drift, in stds")
+        axes.grid()
+    return plot.svg
+
+
+def stored_against_measured(audit: Audit) -> Markup:
+    worst = sorted((x for x in audit.layers if x.statistics), key=lambda x: -(x.drift or 0))
+    with _plot(5.4, ["a channel"], "Stored against measured statistics") as plot:
+        grid = plot.figure.subplots(2, len(worst), squeeze=False)
+        for column, layer in zip(grid.T, worst, strict=True):
+            for axes, (kind, word) in zip(column, (("mean", "mean"), ("var", "std")), strict=True):
+                pair = np.array(
+                    [layer.statistics[f"{side}_{kind}"] for side in ("measured", "stored")]
+                )
+                axes.plot(
+                    *(np.sqrt(abs(pair)) if kind == "var" else pair),
+                    lw=0,
+                    **plot.looks["a channel"],
+                )
+                axes.axline((0, 0), slope=1, color=INK, lw=0.6)
+                axes.set(xlabel=f"measured {word}", ylabel=f"stored {word}")
+            column[0].set_title(layer.name[-44:])
     return plot.svg

@@ -96,6 +96,13 @@ class Replay:
                     "skipped" if check.status == "not_applicable" else "xfailed",
                     text,
                 )
+        for audit in self.results.audits:
+            for finding in audit.findings:
+                outcome = "failed" if finding.fails_the_gate else "xfailed"
+                text = f"{finding.title}, in {', '.join(finding.layers)}: {finding.evidence}"
+                yield f"{slug(audit.name)}::{slug(finding.cause)}", "call", outcome, text
+            if audit.verdict.startswith("conforms"):
+                yield f"{slug(audit.name)}::audit", "call", "passed", ""
         if self.results.verdict == "incomplete":
             yield "run::is_complete", "setup", "failed", self.results.unfinished or "incomplete"
 

@@ -20,6 +20,7 @@ def experiment(record: Experiment) -> list[list[str]]:
             f"loss, epoch {record.epochs}",
             "training accuracy",
             "test accuracy",
+            "with exact statistics",
         ]
     ]
     for runs in grouped(record.runs, lambda run: run.subject).values():
@@ -27,8 +28,10 @@ def experiment(record: Experiment) -> list[list[str]]:
             _number([getattr(run, key)[at] for run in runs])
             for key, at in (("loss", 0), ("loss", -1), ("accuracy", -1))
         ]
-        tests = [value for run in runs for value in run.test_accuracy[-5:]]
-        rows.append([runs[0].subject, *cells, f"{min(tests):.2f} to {max(tests):.2f}"])
+        for key in ("test_accuracy", "recalibrated_accuracy"):
+            tests = [value for run in runs for value in getattr(run, key)[-5:]]
+            cells.append(f"{min(tests):.2f} to {max(tests):.2f}" if tests else "")
+        rows.append([runs[0].subject, *cells])
     return rows
 
 

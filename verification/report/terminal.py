@@ -5,6 +5,7 @@ from pathlib import Path
 
 from verification.common.grouping import grouped
 from verification.report import wording
+from verification.results.audits import Audit
 from verification.results.records import Finding, Results, SubjectResult
 
 # Of a subject's new findings, how many get their numbers, and their fix. The page has all.
@@ -43,6 +44,7 @@ def summary(results: Results, page: Path | None, brief: bool = False) -> list[st
         lines += [f"  {phrase}" for phrase in missing[:MOST_GAPS]]
         if subject.verdict == "incomplete" and not missing:
             lines.append("  nothing was compared: no claim that was asked for applies here")
+    lines += [line for audit in results.audits for line in _audit(audit)]
     optional = [phrase for asked_for, phrase in wording.gaps(results.checks) if not asked_for]
     if results.scope and results.scope.absent and not optional:
         optional = [f"not run on {', '.join(results.scope.absent)}: there is no such device here"]
@@ -55,6 +57,23 @@ def summary(results: Results, page: Path | None, brief: bool = False) -> list[st
     lines += [f"report: {page}"] * bool(page)
     # A layer's name or error text must not steer the terminal.
     return [re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", "?", line) for line in lines]
+
+
+def _audit(audit: Audit) -> list[str]:
+    lines = [f"{audit.name}: {wording.words(audit.verdict).upper()}  ({wording.audited(audit)})"]
+    new = [finding for finding in audit.findings if finding.fails_the_gate]
+    for number, finding in enumerate(new, 1):
+        lines.append(f"  {number}. {finding.title} [{finding.cause}]")
+        lines.append(f"     in {wording.some_layers(finding.layers)}: {finding.evidence}")
+        if number <= MOST_SPELT_OUT:
+            lines += [f"     effect: {finding.effect}", f"     fix: {finding.fix}"]
+    for finding in (finding for finding in audit.findings if finding not in new):
+        label = "advice" if finding.severity == "advice" else "known"
+        where = f"[{finding.cause}] in {wording.some_layers(finding.layers)}"
+        lines.append(f"  {label}: {finding.reason or finding.title} {where}")
+    lines += [f"  not checked: {gap}" for gap in audit.not_checked]
+    lines += [f"  incomplete: {audit.incomplete}"] * bool(audit.incomplete)
+    return lines + [f"  {line}" for line in wording.repair(audit)]
 
 
 def _statements(results: Results) -> list[str]:

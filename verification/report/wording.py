@@ -6,6 +6,7 @@ from typing import Any
 
 from verification.common.grouping import distinct, grouped
 from verification.reference.conventions import CONVENTIONS, INITIAL_STATE, momentum_argument
+from verification.results.audits import Audit
 from verification.results.findings import SWEEP
 from verification.results.records import (
     Behaviour,
@@ -67,6 +68,29 @@ def source(subject: SubjectResult) -> str:
 def refusals(subject: SubjectResult) -> str:
     refused = [dtype for dtype, ranks in subject.ranks.items() if not ranks]
     return f"does not take {', '.join(refused)}" if refused else ""
+
+
+def audited(audit: Audit) -> str:
+    """What an audit covers."""
+    data = f"{audit.samples:,} samples on {audit.device}" if audit.samples else "no data"
+    drifts = [layer.drift for layer in audit.layers if layer.drift is not None]
+    largest = f", largest drift {max(drifts):.2g}" if drifts else ""
+    return f"{plural(len(audit.layers), 'BatchNorm layer')}, {data}{largest}"
+
+
+def some_layers(names: list[str]) -> str:
+    shown = ", ".join(name or "the model itself" for name in names[:4])
+    return shown + f" and {len(names) - 4} more" * (len(names) > 4)
+
+
+def repair(audit: Audit) -> list[str]:
+    if not (done := audit.repair):
+        return []
+    lines = [f"recalibrated {plural(done.layers, 'layer')}: {done.effect}"]
+    lines += [f"recalibrating cannot help with: {', '.join(done.cannot_help)}"] * bool(
+        done.cannot_help
+    )
+    return lines + [f"the repaired weights are in {done.file}"] * bool(done.file)
 
 
 def doubts(subject: SubjectResult) -> list[str]:

@@ -57,6 +57,7 @@ def merge(runs: list[Results]) -> Results:
         checks=checks,
         claims=[same[0] for same in same_claims.values()],
         experiments=_distinct([record for run in runs for record in run.experiments]),
+        audits=_distinct([record for run in runs for record in run.audits]),
         benchmarks=_distinct([record for run in runs for record in run.benchmarks]),
     )
     return concluded(merged)

@@ -7,6 +7,7 @@ from msgspec.structs import asdict, replace
 
 from verification.reference.conventions import Fingerprint
 from verification.reference.sweep.factors import Facts
+from verification.results.audits import Audit, Verdict
 from verification.results.execution import Execution
 from verification.results.request import Request
 
@@ -26,7 +27,6 @@ Status = Literal[
     "not_run",
 ]
 STATUSES: tuple[Status, ...] = get_args(Status)
-Verdict = Literal["deviates", "incomplete", "conforms_with_exceptions", "conforms"]
 Outcome = Literal["confirmed", "refuted", "conditional", "not_measured"]
 Level = Literal["maths", "accuracy", "convention"]
 Kind = Literal["bug", "convention", "variant"]
@@ -217,9 +217,14 @@ class TrainingRun(Struct, frozen=True, omit_defaults=True):
     loss: list[float | None]
     accuracy: list[float]
     test_accuracy: list[float]
-    # Of the first norm layer: what it learnt, and how far its statistics are from the data's.
+    # By epoch: the largest drift of a layer, and the test accuracy with exact statistics.
+    drift: list[float | None] = []
+    recalibrated_accuracy: list[float] = []
+    settled_drift: list[float | None] = []  # after a further epoch with the weights held still
+    # What the first norm layer learnt.
     weight: list[float | None] = []
     bias: list[float | None] = []
+    # Release 0.1.0 recorded these in place of drift.
     gaps: list[float | None] = []
     settled_gaps: list[float | None] = []
 
@@ -290,6 +295,7 @@ class Results(Struct, frozen=True):
     claims: list[ClaimInfo] = []
     experiments: list[Experiment] = []
     benchmarks: list[Benchmark] = []
+    audits: list[Audit] = []
 
     def checks_of(self, subject: SubjectResult) -> list[CheckResult]:
         return [check for check in self.checks if check.subject == subject.name]

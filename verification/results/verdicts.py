@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from verification.common.grouping import distinct
 from verification.reference.precision import ALL
+from verification.results.audits import Verdict
 from verification.results.findings import findings_of
 from verification.results.records import (
     STATUSES,
@@ -17,7 +18,6 @@ from verification.results.records import (
     Judged,
     Results,
     SubjectResult,
-    Verdict,
 )
 
 EXIT_STATUS: dict[Verdict, int] = {
@@ -73,14 +73,15 @@ def without_idle_subjects(results: Results) -> Results:
 def concluded(results: Results) -> Results:
     """With all that follows from the checks: counts, findings and verdicts."""
     subjects = [_concluded(subject, results) for subject in results.subjects]
-    verdicts = [subject.verdict for subject in subjects]
+    audits = [replace(audit, verdict=audit.judged()) for audit in results.audits]
+    verdicts = [*(subject.verdict for subject in subjects), *(a.verdict for a in audits)]
     if results.unfinished or not verdicts:
         verdicts.append("incomplete")
     scope = results.scope and replace(
         results.scope, covered=_covered([*results.checks, *results.statements])
     )
     verdict = min(verdicts, key=list(EXIT_STATUS).index)
-    return replace(results, subjects=subjects, verdict=verdict, scope=scope)
+    return replace(results, subjects=subjects, audits=audits, verdict=verdict, scope=scope)
 
 
 def _concluded(subject: SubjectResult, results: Results) -> SubjectResult:

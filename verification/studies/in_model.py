@@ -17,7 +17,7 @@ def check_usable(discovery: Discovery, name: str) -> Discovery:
     if discovery.no_batch_norm:
         raise UsageError(f"{name} is not a BatchNorm: {discovery.no_batch_norm}")
     if features.TORCH in discovery.lacks:
-        raise UsageError(f"{name} is driven through an adapter; this command needs a torch layer")
+        raise UsageError(f"{name} is driven as arrays; this command needs a torch layer")
     if not discovery.ranks(FLOAT32)[0]:
         raise UsageError(f"{name} does not take float32")
     return discovery
@@ -32,11 +32,11 @@ class InModel(nn.Module):
         layer = discovery.probe.driver.build(channels, self.own_rank, FLOAT32, device)
         assert isinstance(layer, TorchLayer)
         layer.unscriptable()
-        self.layer = layer
+        self.layer, self.module = layer, layer.module  # registered, if it is a module
 
     def learnt(self) -> list[Tensor]:
-        if isinstance(self.layer.module, nn.Module):
-            return list(self.layer.module.parameters())
+        if isinstance(self.module, nn.Module):
+            return list(self.module.parameters())
         return [self.layer.find(role) for role in PARAMETERS if role in self.layer.roles]
 
     def forward(self, x: Tensor) -> Tensor:

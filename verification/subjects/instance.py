@@ -43,7 +43,8 @@ class Instance:
                 paths.put(layer, path, channels)
             elif isinstance(value, torch.Tensor):
                 value.grad = None
-                value.data = _resized(value.data, own, channels)
+                data = value.data.float() if value.is_floating_point() else value.data
+                value.data = _resized(data, own, channels)
             elif isinstance(value, np.ndarray) and not path[-1].isdigit():
                 paths.put(layer, path, _resized(value, own, channels))
         return layer

@@ -4,6 +4,7 @@ import inspect
 import sys
 from collections.abc import Mapping
 from dataclasses import replace
+from types import ModuleType
 from typing import Any
 
 from verification.common.errors import UsageError, did_you_mean
@@ -25,8 +26,9 @@ SHORT_NAMES = {
 }
 
 
-def load(target: str, args: Mapping[str, Any]) -> Subject:
-    where, _, name = SHORT_NAMES.get(target, target).rpartition(":")
+def _resolved(target: str) -> tuple[Any, Any, str, ModuleType, list[ModuleType]]:
+    """The thing, its owner and its name there, its module, and what that brought in."""
+    where, _, name = target.rpartition(":")
     if not where or not name:
         raise UsageError(
             f"a target is path/file.py:Name, pkg.module:Name or one of {', '.join(SHORT_NAMES)}"
@@ -37,6 +39,17 @@ def load(target: str, args: Mapping[str, Any]) -> Subject:
         if not hasattr(found, part):
             raise UsageError(f"{where} has no {name}{did_you_mean(part, dir(found))}")
         owner, found = found, getattr(found, part)
+    return found, owner, part, module, brought_in
+
+
+def found_at(target: str) -> Any:
+    if ":" not in target:
+        raise UsageError(f"{target} must name something in a file, as file.py:name does")
+    return _resolved(target)[0]
+
+
+def load(target: str, args: Mapping[str, Any]) -> Subject:
+    found, owner, part, module, brought_in = _resolved(SHORT_NAMES.get(target, target))
     subject = as_subject(found, (owner, part))
     source = source_of(code_of(found), module, brought_in, args)
     name, args = subject.name or target, {**subject.args, **args}

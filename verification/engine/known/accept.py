@@ -58,7 +58,7 @@ def accept(path: Path, results: Results) -> tuple[Results, int]:
                 if finding.wrong != "capabilities":  # the new pins settle that
                     tables.append(_table(subject.name, reason, group))
                 reasons |= {id(sighting.fault): reason for sighting in group}
-    _write(path, tables, results.subjects)
+    add_entries(path, tables, results.subjects)
     checks = [_as_known(check, reasons) for check in results.checks]
     return concluded(replace(results, checks=checks)), len(tables)
 
@@ -127,7 +127,7 @@ def _as_known(check: CheckResult, reasons: dict[int, str]) -> CheckResult:
     )
 
 
-def _write(path: Path, deviations: list[Table], subjects: list[SubjectResult]) -> None:
+def add_entries(path: Path, deviations: list[Table], subjects: list[SubjectResult]) -> None:
     old = path.read_bytes() if path.exists() else NEW_FILE
     document = tomlkit.parse(old.decode("utf-8-sig"))
     added, newline = "", "\r\n" if b"\r\n" in old else "\n"

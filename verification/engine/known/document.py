@@ -30,6 +30,11 @@ def tables_in(path: Path, key: str) -> list[Any]:
     return tables
 
 
+def is_of_a_model(table: Any) -> bool:
+    """Such an entry is for `bnverify audit`, and any other for `bnverify check`."""
+    return isinstance(table, dict) and "cause" in map(str.lower, table)
+
+
 def lowered(table: Any, keys: Collection[str]) -> dict[str, Any]:
     if not isinstance(table, dict):
         raise ValueError(f"expected a table with keys among {', '.join(keys)}, not {table!r}")

@@ -10,7 +10,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import Version
 
 from verification.common.errors import UsageError
-from verification.engine.known.document import choice, lowered, tables_in
+from verification.engine.known.document import choice, is_of_a_model, lowered, tables_in
 from verification.engine.symptom import Symptom
 from verification.reference.precision import ALL
 from verification.reference.sweep.triggers import condition, holds
@@ -120,7 +120,8 @@ def load(path: Path, claims: Collection[str]) -> list[Entry]:
     entries = []
     for number, table in enumerate(tables_in(path, "deviation"), 1):
         try:
-            entries.append(_entry(lowered(table, KEYS), [*claims, *RETIRED]))
+            if not is_of_a_model(table):
+                entries.append(_entry(lowered(table, KEYS), [*claims, *RETIRED]))
         except (ValueError, InvalidSpecifier) as error:
             raise UsageError(f"{path}, deviation {number}: {error}") from error
     return entries

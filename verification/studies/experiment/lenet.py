@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor, nn
 
+from verification.common.grouping import distinct
 from verification.studies.in_model import InModel
 from verification.subjects.discover.discovery import Discovery
 
@@ -48,7 +49,7 @@ def train(
     """One epoch for each value taken: the mean training loss, and both accuracies."""
     images, labels, test_images, test_labels = data
     norms = [tensor for layer in model if isinstance(layer, InModel) for tensor in layer.learnt()]
-    optimiser = torch.optim.SGD([*model.parameters(), *norms], LEARNING_RATE)
+    optimiser = torch.optim.SGD(distinct([*model.parameters(), *norms]), LEARNING_RATE)
     generator = torch.Generator().manual_seed(seed)
     while True:
         model.train()
@@ -63,11 +64,15 @@ def train(
             right += int((logits.argmax(1) == labels[batch]).sum())
             seen += len(batch)
             tick(len(batch))
-        model.eval()
-        with torch.no_grad():  # both, since some layers follow the one and some the other
-            predicted = torch.cat([model(part).argmax(1) for part in test_images.split(1000)])
         yield {
             "loss": total_loss / seen,
             "accuracy": right / seen,
-            "test_accuracy": (predicted == test_labels).float().mean().item(),
+            "test_accuracy": accuracy_of(model, test_images, test_labels),
         }
+
+
+def accuracy_of(model: nn.Module, images: Tensor, labels: Tensor) -> float:
+    model.eval()
+    with torch.no_grad():  # both, since some layers follow the one and some the other
+        predicted = torch.cat([model(part).argmax(1) for part in images.split(1000)])
+    return (predicted == labels).float().mean().item()

@@ -9,22 +9,27 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from verification.auditing.data import opened
+from verification.auditing.passes import Passes, holding
+from verification.auditing.repair import exact_statistics
+from verification.auditing.run import examined
 from verification.common.errors import UsageError, describe
 from verification.common.progress import progress_bar
 from verification.engine.environment import describe_environment
 from verification.harness.example import graded
-from verification.reference.conventions import PARAMETERS, STATISTICS
+from verification.reference.conventions import PARAMETERS
 from verification.results.records import (
     Experiment,
     StatementResult,
     TrainingRun,
 )
-from verification.studies.experiment.lenet import batches, lenet, train
+from verification.studies.experiment.lenet import accuracy_of, batches, lenet, train
 from verification.studies.in_model import InModel
 from verification.subjects.discover.discovery import Discovery
 from verification.subjects.drive.device import Device
 
-CLOSE = 0.1  # of a std for the mean, and of its size for the variance
+CLOSE = 0.1  # the drift, in stds
+AUDITED = 2560  # training images
 
 
 def run(
@@ -44,8 +49,13 @@ def run(
                 bar.set_description(f"{name}, seed {seed}", refresh=False)
                 try:
                     model = lenet(discovery, seed, device.type)
-                    history = list(islice(train(model, data, batch_size, seed, bar.update), epochs))
-                    first = _first_norm(model, data[0], batch_size)
+                    history = [
+                        epoch | _audited(model, data)
+                        for epoch in islice(
+                            train(model, data, batch_size, seed, bar.update), epochs
+                        )
+                    ]
+                    first = _at_the_end(model, data, batch_size)
                 except Exception as error:
                     raise UsageError(f"training with {name} raised {describe(error)}") from error
                 curves = {key: [epoch[key] for epoch in history] for key in history[0]}
@@ -57,37 +67,32 @@ def run(
     return Experiment(label, environment, epochs, seeds, runs, statements)
 
 
-def _first_norm(model: nn.Sequential, images: Tensor, batch_size: int) -> dict[str, list[float]]:
-    """Its learnt vectors, and how far its running statistics are from the whole data set's."""
-    convolution, norm = model[0], model[1]
-    if not isinstance(norm, InModel):
+def _audited(lenet: nn.Sequential, data: list[Tensor]) -> dict[str, float]:
+    """Its largest drift, and its test accuracy with exact statistics. It stays as it is."""
+    images, _, test_images, test_labels = data
+    with opened(images[:AUDITED].split(256), None, (0, 1)) as some, examined(lenet, None) as model:
+        sites = [site for site in model.sites if site.has_statistics]
+        if not (sites and some):
+            return {}
+        view = (passes := Passes(model, some)).view("measuring", on_batch=sites)
+        drift = max(site.drift(view.pooled(site), view.samples).size for site in sites)
+        with holding(exact_statistics(passes, dict.fromkeys(sites, 1))):
+            accuracy = accuracy_of(lenet, test_images, test_labels)
+    return {"drift": drift, "recalibrated_accuracy": accuracy}
+
+
+def _at_the_end(
+    model: nn.Sequential, data: list[Tensor], batch_size: int
+) -> dict[str, list[float]]:
+    """What its first norm layer has learnt, and the drift once the weights stand still."""
+    if not isinstance(norm := model[1], InModel):
         return {}
-    layer = norm.layer
-    found: dict[str, list[float]] = {
-        role: layer.values(role).tolist() for role in PARAMETERS if role in layer.roles
-    }
-    if not set(STATISTICS) <= set(layer.roles):
-        return found
-    with torch.no_grad():
-        parts = [
-            torch.var_mean(convolution(part), (0, 2, 3), correction=0)
-            for part in images.split(1000)
-        ]
-    variances, means = (torch.stack(part).cpu().numpy() for part in zip(*parts, strict=True))
-    mean, var = means.mean(0), variances.mean(0) + means.var(0)
-
-    def gaps() -> list[float]:
-        running_mean, running_var = map(layer.values, STATISTICS)
-        return [
-            float(np.max(abs(running_mean - mean) / np.sqrt(var))),
-            float(np.max(abs(running_var / var - 1))),
-        ]
-
-    found["gaps"] = gaps()
+    found = {r: norm.layer.values(r).tolist() for r in PARAMETERS if r in norm.layer.roles}
     model.train()
-    for batch in batches(len(images), batch_size, torch.Generator().manual_seed(0)):
-        norm(convolution(images[batch]))  # an epoch with the weights held still
-    return found | {"settled_gaps": gaps()}
+    for batch in batches(len(data[0]), batch_size, torch.Generator().manual_seed(0))[:100]:
+        model(data[0][batch])
+    settled = _audited(model, data)
+    return found | {"settled_drift": [settled["drift"]] if settled else []}
 
 
 def _statements(name: str, runs: list[TrainingRun], label: str) -> Iterator[StatementResult]:
@@ -106,20 +111,21 @@ def _statements(name: str, runs: list[TrainingRun], label: str) -> Iterator[Stat
         note=f"It is below that from epoch {reached} on." if reached else "",
         experiment=label,
     )
-    moving, settled = (stacked(name, key).max(0) for key in ("gaps", "settled_gaps"))
-    if moving.size:
-        yield StatementResult(
-            id=16,
-            statement="The running statistics approximate those of the whole data set.",
-            subject=name,
-            outcome=graded(max(moving) < CLOSE, min(max(moving), max(settled)) < CLOSE),
-            predicted=f"within {CLOSE:g} std and {CLOSE:.0%} of LeNet's first activations",
-            measured="mean off by {:.2g} std, variance by {:.1%}".format(*moving),
-            note="After one more epoch with the weights held still: {:.2g} std and {:.1%}.".format(
-                *settled
-            ),
-            experiment=label,
-        )
+    if not (drift := stacked(name, "drift")).size:
+        return
+    moving, settled = drift[:, -1].max(), stacked(name, "settled_drift").max()
+    own, exact = (stacked(name, key)[:, -5:] for key in ("test_accuracy", "recalibrated_accuracy"))
+    yield StatementResult(
+        id=16,
+        statement="The running statistics approximate those of the whole data set.",
+        subject=name,
+        outcome=graded(moving < CLOSE, min(moving, settled) < CLOSE),
+        predicted=f"a drift below {CLOSE:g} std in each of LeNet's layers",
+        measured=f"{moving:.2g} std, and {settled:.2g} once the weights stand still",
+        note=f"In the last epochs test accuracy is {own.min():.2f} to {own.max():.2f}, "
+        f"and {exact.min():.2f} to {exact.max():.2f} with exact statistics.",
+        experiment=label,
+    )
 
 
 def _finite(values: list[float]) -> list[float | None]:

@@ -184,7 +184,12 @@ def _response(probe: Probe, guess: bool) -> Response:
     errors, responses = [], []
     for number, switch in enumerate(islice(candidate_switches(probe), None if guess else 1)):
         try:
-            layer = probe.handled(switch=switch).build()
+            tried = probe.handled(switch=switch)  # a built layer's learnt shifts would differ
+            layer = (
+                tried.levelled()
+                if isinstance(tried.driver.subject.layer, Instance)
+                else tried.build()
+            )
             rows = by_channel(output(layer, x, True))
         except LayerError as error:
             errors.append(error)

@@ -21,7 +21,7 @@ def is_float_array(value: Any) -> bool:
     return is_tensor and value.is_floating_point()
 
 
-def walk(root: Any) -> Iterator[tuple[str, Any]]:
+def walk(root: Any, stop_at: Any = ()) -> Iterator[tuple[str, Any]]:
     """Every value under `root` with its path, nearest first; a shared tensor only once."""
     seen, level = {id(root)}, [("", root)]
     for _ in range(MAX_DEPTH):
@@ -31,7 +31,7 @@ def walk(root: Any) -> Iterator[tuple[str, Any]]:
             if id(value) not in seen or isinstance(value, int | float | str):
                 seen.add(id(value))
                 yield path, value
-                level.append((f"{path}.", value))
+                level += [] if isinstance(value, stop_at) else [(f"{path}.", value)]
 
 
 def _children(owner: Any) -> list[tuple[Any, Any]]:
@@ -42,7 +42,7 @@ def _children(owner: Any) -> list[tuple[Any, Any]]:
     if isinstance(owner, Mapping):
         return [(key, value) for key, value in owner.items() if str(key).isidentifier()]
     if isinstance(owner, list | tuple):
-        return list(enumerate(owner[:16]))
+        return [(i, v) for i, v in enumerate(owner) if i < 16 or isinstance(v, torch.nn.Module)]
     if isinstance(owner, torch.Tensor | np.ndarray | type | ModuleType | FunctionType):
         return []
     return list(getattr(owner, "__dict__", {}).items())

@@ -108,6 +108,10 @@ def backward_bindings(parameters: list[Parameter] | None) -> list[Binding]:
     if parameters is None:
         return [_in_order(order[:length]) for length in (10, 9) for order in BACKWARD_ORDERS]
     meanings = [meaning_of(p.name, OF_BACKWARD) for p in parameters]
+    if len(parameters) <= 3:  # there a w or a b is no parameter's name
+        meanings = [
+            m * (len(p.name) > 1 or m in "xy") for p, m in zip(parameters, meanings, strict=True)
+        ]
     unknown = [i for i, p in enumerate(parameters) if not meanings[i] and p.default is REQUIRED]
     if len(parameters) <= 3:  # as courses write it
         unused = [meaning for meaning in ("dy", "cache", "x") if meaning not in meanings]

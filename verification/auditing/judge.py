@@ -1,0 +1,75 @@
+"""Judge one real call of a layer by the oracle: its real input and gradient, with their strides."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from verification.auditing.watch import Call
+from verification.harness.score import Score
+from verification.reference import oracle
+from verification.reference.conventions import INITIAL_STATE
+from verification.reference.precision import PRECISIONS
+from verification.subjects.drive.layer import Reading
+from verification.subjects.drive.placement import to_array
+
+MOST_VALUES = 400_000  # that the oracle takes; channels are independent, so a few will do
+HARMFUL = 0.01  # of the values' size, and this many roundings:
+ROUNDINGS = 16
+
+
+@dataclass(frozen=True)
+class Error:
+    message: str
+    size: float  # relative to the values
+    is_harmful: bool
+
+
+def wrong_result(call: Call, dy: Tensor | None, on_batch: bool) -> Error | None:
+    site, x = call.site, call.x
+    name = str(x.dtype).removeprefix("torch.")
+    can_be_judged = site.is_measured and name in PRECISIONS and (on_batch or site.has_statistics)
+    if not can_be_judged or (on_batch and x.numel() == x.shape[site.axis]):
+        return None
+    channels = x.shape[site.axis]
+    count = min(max(MOST_VALUES * channels // x.numel(), 2), channels)
+    chosen = np.unique(np.linspace(0, channels - 1, count).round().astype(int))
+
+    def some(tensor: Tensor) -> np.ndarray:
+        return to_array(tensor.movedim(site.axis, 1)[:, chosen.tolist()])
+
+    state = {
+        role: np.full(len(chosen), start) if site.find(role) is None else site.values(role)[chosen]
+        for role, start in INITIAL_STATE.items()
+    }
+    inputs = some(x), some(x if dy is None else dy)
+    used = [state[role] for role in list(state)[: 2 if on_batch else 4]]
+    if not all(np.isfinite(v).all() for v in (*inputs, *used)) or (
+        not on_batch and used[3].min() < 0
+    ):
+        return None  # another cause's matter
+    variant = replace(site.formula.variant, frozen=False)
+    arithmetic = oracle.Arithmetic(PRECISIONS[name], strict=True)
+    step = oracle.call(
+        *inputs, oracle.State(**state), replace(site.formula, variant=variant), arithmetic, on_batch
+    )
+
+    with torch.set_grad_enabled(dy is not None or (on_batch and site.follows_grad_mode)):
+        given = x.detach().requires_grad_(dy is not None)
+        y = call.run(given)
+        if not isinstance(y, Tensor) or y.shape != x.shape:
+            return None
+        score = Score()
+        score.expect(Reading("output", some(y)), step.output)
+        if dy is not None and y.requires_grad:
+            (dx,) = torch.autograd.grad(y, given, dy)
+            score.expect(Reading("input gradient", some(dx)), step.gradients["input"])
+    if not (worst := max(score.failures.values(), key=lambda f: f.size or 0, default=None)):
+        return None
+    size = min(worst.size or 1, 1e99)
+    message = (
+        f"with {'batch' if on_batch else 'running'} statistics, on shape {tuple(x.shape)} with "
+        f"strides {x.stride()}, the {worst.quantity} is off by {size:.2g} of its size"
+    )
+    return Error(message, size, size > max(HARMFUL, ROUNDINGS * arithmetic.precision.data.roundoff))

@@ -1,0 +1,121 @@
+"""The audit command: load the model, its weights and its data, and write the report."""
+
+import os
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from msgspec.structs import replace
+from torch import distributed
+
+from verification.auditing import checkpoint, known, together
+from verification.common.errors import UsageError, describe
+from verification.engine.known.accept import check_writable
+from verification.report import folder
+from verification.report.terminal import summary
+from verification.report.wording import plural
+from verification.results.audits import Audit
+from verification.results.records import Results
+from verification.run.audits import Job, results_for
+from verification.subjects.drive.device import device_named
+from verification.subjects.loader import found_at
+
+
+def run(options: Namespace) -> tuple[Results, list[str]]:
+    """The results, and the lines to show. Only the first of several processes has any."""
+    _check_files(options)
+    with _group() as place, redirect_stdout(sys.stderr):  # a model may print
+        if place[0] == 0:
+            folder.invalidate(options.out)
+        audit = _audit(options, place)
+    existing = options.known if options.known and options.known.exists() else None
+    results, accepted = results_for(audit, options.model, existing), []
+    if place[0]:
+        return Results(verdict="conforms") if options.accept else results, []
+    try:
+        if options.accept:
+            count = known.accept(options.known, results.audits[0])
+            results = results_for(audit, options.model, options.known)
+            accepted = [
+                f"accepted: {plural(count, 'further finding')} now listed in {options.known}"
+            ]
+    finally:
+        page = folder.write_checks(results, options.out)
+    return results, [*summary(results, page), *accepted]
+
+
+def _check_files(options: Namespace) -> None:
+    """Before the run, so that none is wasted."""
+    if options.known and options.known.exists():
+        known.load(options.known)
+    if output := options.recalibrate:
+        check_writable(output)
+        names = options.model, options.data, options.weights, options.known
+        inputs = [
+            Path(part) for name in names if name for part in (name, str(name).rpartition(":")[0])
+        ]
+        if output.exists() and any(path.is_file() and path.samefile(output) for path in inputs):
+            raise UsageError(f"--recalibrate would overwrite {output}, which is an input")
+
+
+@contextmanager
+def _group() -> Iterator[tuple[int, int]]:
+    if is_launched := int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        distributed.init_process_group("gloo")  # only a few small arrays cross
+    try:
+        yield together.place()
+    finally:
+        if is_launched:
+            distributed.destroy_process_group()
+
+
+def _audit(options: Namespace, place: tuple[int, int]) -> Audit:
+    if ":" not in options.model or Path(options.model).is_file():
+        if options.data or options.weights or options.recalibrate:
+            raise UsageError(
+                "a checkpoint cannot be run by itself. Give the model as file.py:name, "
+                "and the checkpoint with --weights"
+            )
+        return checkpoint.audit_alone(checkpoint.read(Path(options.model)))
+    model = _built(options.model, lambda thing: isinstance(thing, torch.nn.Module))
+    if not isinstance(model, torch.nn.Module):
+        raise UsageError(f"{options.model} is a {type(model).__name__}, not an nn.Module")
+    not_loaded = checkpoint.load_into(model, options.weights) if options.weights else []
+    if options.device:
+        if not (device := device_named(options.device)).is_here:
+            return Audit(0, [], [], [], device.absence)
+        index = 0 if device.is_cpu else int(os.environ.get("LOCAL_RANK", 0))
+        model.to(torch.device(device.type, index) if index else device.type)
+    forward = found_at(options.forward) if options.forward else None
+    job = Job(model, _data(options.data), forward, options.batches, place, not_loaded)
+    audit = job.run(repair=bool(options.recalibrate))[0]
+    if not audit.repair:
+        return audit
+    if place[0] == 0:
+        checkpoint.write(model.state_dict(), options.recalibrate)
+    return replace(audit, repair=replace(audit.repair, file=str(options.recalibrate)))
+
+
+def _built(target: str, is_ready: Any) -> Any:
+    """What the target names; if that is a class or a factory, what it makes."""
+    thing = found_at(target)
+    if is_ready(thing) or not callable(thing):
+        return thing
+    try:
+        return thing()
+    except (Exception, SystemExit) as error:
+        raise UsageError(f"calling {target} raised {describe(error)}") from error
+
+
+def _data(target: str | None) -> Any:
+    if target is None or not target.lower().endswith(".npy"):
+        return target and _built(target, lambda thing: hasattr(type(thing), "__iter__"))
+    try:
+        return np.lib.format.open_memmap(target, "r")
+    except (OSError, ValueError, EOFError) as error:
+        raise UsageError(f"cannot read {target}: {describe(error)}") from error

@@ -1,0 +1,61 @@
+"""The record of a whole model's audit. docs/results.md describes it."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Verdict = Literal["deviates", "incomplete", "conforms_with_exceptions", "conforms"]
+
+
+class AuditFinding(Struct, frozen=True):
+    cause: str
+    severity: Literal["fault", "advice"]
+    layers: list[str]  # the worst first
+    title: str
+    evidence: str
+    effect: str
+    fix: str
+    size: float | None = None  # the drift, or the relative error
+    status: Literal["violated", "known"] = "violated"
+    reason: str = ""
+
+    @property
+    def fails_the_gate(self) -> bool:
+        return (self.severity, self.status) == ("fault", "violated")
+
+
+class AuditedLayer(Struct, frozen=True):
+    name: str
+    kind: str
+    drift: float | None  # with the earlier layers on batch statistics
+    drift_in_eval: float | None
+    statistics: dict[str, list[float]] = {}  # stored and measured, for the worst layers
+
+
+class Repair(Struct, frozen=True):
+    layers: int
+    effect: str
+    accuracy_before: float | None
+    accuracy_after: float | None
+    cannot_help: list[str]  # the causes that remain
+    file: str = ""
+
+
+class Audit(Struct, frozen=True):
+    samples: int
+    layers: list[AuditedLayer]  # in the model's order
+    findings: list[AuditFinding]
+    not_checked: list[str]
+    incomplete: str
+    name: str = ""
+    device: str = ""
+    repair: Repair | None = None
+    verdict: Verdict = "incomplete"
+
+    def judged(self) -> Verdict:
+        if any(finding.fails_the_gate for finding in self.findings):
+            return "deviates"
+        if self.incomplete:
+            return "incomplete"
+        has_faults = any(finding.severity == "fault" for finding in self.findings)
+        return "conforms_with_exceptions" if has_faults else "conforms"
