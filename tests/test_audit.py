@@ -237,9 +237,8 @@ def deep():
     return models.trained(models.net(act2=blocks), steps=20, rate=0.01)
 
 
-@pytest.mark.parametrize(
-    "builder", [models.plain, pytest.param(deep, marks=pytest.mark.slow)], ids=name
-)
+@pytest.mark.parametrize("builder", [models.plain, deep], ids=name)
+@pytest.mark.slow
 def test_recalibration_is_more_exact_than_torchs_and_fvcores(builder):
     update_bn_stats = pytest.importorskip("fvcore.nn.precise_bn").update_bn_stats
     batches = [x for x, _ in held_out(600, batch=32)]

@@ -80,5 +80,6 @@ def test_another_convention_fails_one_claim(layer):
 @pytest.mark.parametrize(
     "layer", [SerialSums, faulty_numerics.OnePass, faulty_numerics.StaysInHalf], ids=name
 )
+@pytest.mark.slow
 def test_poor_arithmetic_is_right_mathematics(layer):
     assert diagnose(layer, levels=["maths"], sample=20)["findings"] == []

@@ -41,6 +41,7 @@ def test_the_core_statements_are_items_of_their_own_and_get_a_page(pytest_run):
     assert 'id="statement-13"' in Path("reports/conformance.html").read_text(encoding="utf-8")
 
 
+@pytest.mark.slow
 def test_a_keyword_finds_the_statements_and_claims_that_it_names(pytest_run):
     run = pytest_run("-k", "track_running_stats", "-n", 2)
     assert (run.status, run.results["verdict"]) == (0, "conforms")
@@ -66,6 +67,7 @@ def test_a_broken_running_mean_turns_statement_5_red(pytest_run, broken):
     assert "test_statement[05_running_mean_update-torch-cpu] PASSED" in run.out
 
 
+@pytest.mark.slow
 def test_a_statement_that_is_refuted_for_another_reason_fails(pytest_run):
     edit("layers/custom.py", "count / (count - 1)", "count / (count - 1) * 2")
     run = pytest_run("-m", "tutorial", "-k", "06_")

@@ -50,6 +50,7 @@ def test_the_default_run_is_green_and_fits_a_screen(bnverify):
     assert int(suite.get("tests")) == len(run.results["checks"]) + 21 + 18 + 21
 
 
+@pytest.mark.slow
 def test_a_reversed_momentum_names_its_claim(bnverify):
     source = (ROOT / "verification/layers/custom.py").read_text()
     update = "(1 - momentum) * widened(running) + momentum * batch"
@@ -90,7 +91,7 @@ def test_a_reversed_momentum_names_its_claim(bnverify):
 def test_bad_usage_is_one_message(bnverify, layer_file, words, message):
     layer_file("def finish(self): raise RuntimeError('no licence')")
     Path("exits.py").write_text("import sys; sys.exit(0)")
-    run = bnverify("check", *words)
+    run = bnverify("check", "--jobs", 1, *words)
     assert (run.status, run.out) == (2, "")
     assert message in run.err and "Traceback" not in run.err
 
@@ -99,7 +100,7 @@ def test_a_missing_extra_names_its_install_command(bnverify):
     Path("ported.py").write_text(
         "raise ModuleNotFoundError(\"No module named 'flax'\", name='flax')"
     )
-    run = bnverify("check", "ported.py:BN")
+    run = bnverify("check", "ported.py:BN", "--jobs", 1)
     assert run.status == 2 and "pip install 'bnverify[flax]'" in run.err
 
 
@@ -162,6 +163,7 @@ def test_a_file_may_print_and_import_its_neighbours(bnverify):
         ),
     ],
 )
+@pytest.mark.slow
 def test_the_rerun_command_and_the_script_reproduce_the_smallest_case(
     bnverify, layer_file, body, claim
 ):
@@ -183,6 +185,7 @@ def test_the_rerun_command_and_the_script_reproduce_the_smallest_case(
     assert subprocess.run([sys.executable, "-B", "-c", script]).returncode == 0
 
 
+@pytest.mark.slow
 def test_jobs_give_the_serial_results(bnverify):
     words = (
         "check",
@@ -217,6 +220,7 @@ def test_claims_lists_the_catalogue(bnverify):
     assert all(f"  {name} (" in out for name in CATALOGUE)
 
 
+@pytest.mark.slow
 def test_parametrize_with_claims_needs_no_plugin(bnverify, layer_file):
     target = layer_file("def tracked_var(self, var, x): return var")
     Path("test_mine.py").write_text(

@@ -60,6 +60,7 @@ def test_a_device_without_float64_is_checked_in_the_other_dtypes(on_stand_in, mo
     assert run.status == 0 and statuses(run, "custom", "fake") == {"passed", "not_applicable"}
 
 
+@pytest.mark.slow
 def test_each_device_has_its_own_discovery(on_stand_in):
     expected = {
         "HalfOnlyThereAndWrong": [{"passed", "not_applicable"}, {"passed", "violated"}],
@@ -78,6 +79,7 @@ def test_each_device_has_its_own_discovery(on_stand_in):
     assert statuses(run, "RefusesTheCpu", "cuda") == {"not_run"}
 
 
+@pytest.mark.slow
 def test_conventions_and_settings_are_judged_there(on_stand_in):
     claims = {
         "TracksBiasedThere": "tracked_variance",
@@ -91,6 +93,7 @@ def test_conventions_and_settings_are_judged_there(on_stand_in):
     assert "on fake: running variance biased" in run.out
 
 
+@pytest.mark.slow
 def test_the_dtype_argument_can_fail_there(on_stand_in):
     target = "tests.zoo.faulty_state:DtypeMissesBuffers"
     run = on_stand_in("check", target, "--claim", "dtype_argument*", "--device", "fake")
@@ -111,6 +114,7 @@ def spoil_kernel(when):
     )
 
 
+@pytest.mark.slow
 def test_unreviewed_failures_fail_only_a_strict_gate_until_they_are_accepted(on_stand_in):
     words = "check", "torch", "--device", "fake", "--claim", "backward_keeps_the_stat*"
     run = on_stand_in(*words, "--strict")
@@ -121,6 +125,7 @@ def test_unreviewed_failures_fail_only_a_strict_gate_until_they_are_accepted(on_
     assert run.status == 1 and {"known", "violated"} <= statuses(run, "torch", "fake")
 
 
+@pytest.mark.slow
 def test_a_wrapper_inherits_what_torch_shows_there_and_a_statement_fails_torch(on_stand_in):
     spoil_kernel("not training")
     targets = "spoilt.py:Wrapper", "spoilt.py:WrapperWithOwnEval", "spoilt.py:TORCH"

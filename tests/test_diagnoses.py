@@ -53,6 +53,16 @@ def test_a_nan_is_not_hidden_under_a_small_error():
     assert any("is nan" in f["message"] and "cancels" in f["title"] for f in found)
 
 
+def test_an_eval_that_updates_first_is_told_as_that():
+    class UpdatesFirst(Plain):
+        def with_running(self, x):
+            self.blend(self.running_mean, self.mean(x.detach()), 0.1)
+            return super().with_running(x)
+
+    found = first_finding(UpdatesFirst, claims=["eval_*"], dtypes=["float32"])
+    assert found["title"] == "Eval changes the running statistics"
+
+
 class NeedsMask(wild.Careful):
     def forward(self, x, mask):
         return super().forward(x) * mask

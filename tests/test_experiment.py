@@ -20,6 +20,7 @@ real_data = pytest.mark.skipif(not DEBIAN.is_dir(), reason="dataset-fashion-mnis
 
 
 @real_data
+@pytest.mark.slow
 def test_a_short_experiment_joins_the_page_and_outlives_a_check(bnverify, monkeypatch):
     images, labels, test_images, test_labels = data.load(None)
     monkeypatch.setattr(

@@ -103,6 +103,7 @@ def test_float32_and_what_is_named_must_work_unless_a_subject_says_otherwise():
         ),
     ],
 )
+@pytest.mark.slow
 def test_a_lost_capability_turns_the_gate_red_until_it_is_accepted(
     bnverify, layer_file, loss, message
 ):
@@ -110,7 +111,7 @@ def test_a_lost_capability_turns_the_gate_red_until_it_is_accepted(
     assert bnverify(*words, "--accept").status == 0
     layer_file(loss)
     run = bnverify(*words)
-    assert run.status == 1 and message in run.out.partition("it no longer takes")[2]
+    assert run.status == 1 and message in run.out.partition("it has lost")[2]
     assert bnverify(*words, "--accept").status == bnverify(*words).status == 0
     assert "[[deviation]]" not in Path("known.toml").read_text()
 
@@ -260,6 +261,7 @@ def test_a_usage_error_marks_the_last_report_out_of_date(bnverify, bad):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+@pytest.mark.slow
 def test_a_users_suite_fails_if_nothing_can_be_compared(bnverify_process):
     Path("test_mine.py").write_text(
         "import torch\nfrom verification import Subject, parametrize_with_claims\n"

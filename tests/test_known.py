@@ -15,7 +15,7 @@ subject = "faulty_backward.py:ViewsItsInput"
 claim = "input_layout_in_forward"
 reason = "We only pass contiguous tensors."
 """
-CONVENTIONS = ("--level", "convention", "--known", "known.toml")
+CONVENTIONS = ("--claim", "eps_default", "--claim", "tracked_*", "--known", "known.toml")
 
 
 def judged(text, layer=ViewsItsInput, **request):
@@ -116,6 +116,7 @@ def test_accept_starts_a_gate_and_keeps_what_the_user_wrote(bnverify, layer_file
     assert file.read_text(encoding="utf-8-sig") == text
 
 
+@pytest.mark.slow
 def test_an_accepted_deviation_cannot_grow_unseen(bnverify, layer_file):
     words = "--claim", "any_batch_size", "--known", "known.toml"
     target = layer_file("def mean(self, x): return super().mean(x[:1024])")

@@ -105,6 +105,7 @@ finally:
 
 
 @pytest.mark.parametrize("jobs", [1, 2])
+@pytest.mark.slow
 def test_a_slow_import_has_its_own_patience(bnverify, layer_file, jobs):
     run = bnverify("check", layer_file(BUILDS.format(3)), *ONE, "--time-limit", 1.5, "--jobs", jobs)
     assert run.status == 0 and "still importing layer.py:BN" in run.err
@@ -128,6 +129,7 @@ def with_running(self, x):
 @pytest.mark.parametrize(
     ("stop", "jobs"), [(signal.SIGHUP, "1"), (signal.SIGKILL, "1"), (signal.SIGKILL, "2")]
 )
+@pytest.mark.slow
 def test_the_workers_end_with_the_command(layer_file, stop, jobs):
     words = "check", layer_file(HANGS_BEYOND_PYTHONS_REACH), *ONE, "--jobs", jobs
     process = subprocess.Popen(

@@ -56,6 +56,7 @@ def test_runs_of_different_code_are_refused_by_name(bnverify, layer_file):
     assert run.status == 2 and "different code as layer.py:BN" in run.err
 
 
+@pytest.mark.slow
 def test_a_run_that_never_started_is_not_merged_away(bnverify):
     bnverify("check", "custom", *ONE, "--out", "good")
     bnverify("check", "missing.py:BN", "--out", "bad")

@@ -40,6 +40,7 @@ def verdicts(run):
         ("time.sleep(1000)", "no result within 4 s", ("--time-limit", 4)),
     ],
 )
+@pytest.mark.slow
 def test_after_a_crash_the_other_checks_still_run(bnverify, layer_file, action, reason, options):
     run = bnverify("check", layer_file(ON_STRIDED.format(action)), "custom", *SOME, *options)
     assert (run.status, verdicts(run)) == (3, ["incomplete", "conforms"])
@@ -84,6 +85,7 @@ def test_a_crash_in_one_dtype_is_not_taken_for_lacking_it(bnverify, layer_file):
         ("y.to(input) * float('nan')", "nan"),
     ],
 )
+@pytest.mark.slow
 def test_a_result_that_is_no_output_is_a_violation(bnverify, layer_file, result, message):
     target = layer_file(f"def narrow(self, y, input): return {result}")
     run = bnverify("check", target, "--claim", "[!a]*", "--dtype", "float32")
@@ -115,6 +117,7 @@ def test_a_run_in_which_nothing_applies_is_incomplete(bnverify):
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.slow
 def test_a_stopped_run_never_leaves_the_old_green_page(bnverify, layer_file, stop):
     assert bnverify("check", "custom", *SOME).status == 0
     target = layer_file(

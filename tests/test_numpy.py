@@ -59,6 +59,18 @@ def test_the_pairs_convention_is_measured_and_it_lacks_just_a_backward_in_eval()
     assert "gradients in eval" in subject["lacks"] and "gradients" not in subject["lacks"]
 
 
+def test_samples_may_be_columns():
+    class Columns(coursework.KeepsItsGradients):
+        def forward(self, z, training=True):
+            return super().forward(z.T, training).T
+
+        def backward(self, dz):
+            return super().backward(dz.T).T
+
+    subject = diagnose(Columns, claims=[*CORE, "channel_axis"])
+    assert (findings(subject), subject["fingerprint"]["channel_axis"]) == (["channel_axis"], 0)
+
+
 def test_seeding_is_one_difference_of_convention():
     subject = diagnose(coursework.SeededByTheFirstBatch, claims=["statistics_start*"])
     assert subject["findings"][0]["message"] == "they start as the first batch's"
@@ -72,6 +84,7 @@ def test_seeding_is_one_difference_of_convention():
         ("(1 - momentum) * x.var(0)", "(1 - momentum) * x.std(0)", "running_var_follows_the_batch"),
     ],
 )
+@pytest.mark.slow
 def test_a_slip_is_the_first_finding(folder, old, new, claim):
     write_notebook("import numpy as np", *(source.replace(old, new) for source in SOURCES))
     assert findings(diagnose("lesson.ipynb:batchnorm_forward", sample=60))[0] == claim
@@ -88,7 +101,7 @@ def test_a_backward_that_steps_before_it_computes_dx_is_caught():
 
 def test_a_notebook_runs_only_what_the_name_needs(bnverify):
     write_notebook(
-        "%matplotlib inline\n!pip install torchvision\nimport numpy as np\nimport not_installed",
+        "%matplotlib inline\n!pip install torchvision\nimport numpy as np, not_installed",
         "%%bash\necho no python",
         "def batchnorm_forward(x, gamma, beta, bn_param):\n    pass  # first try",
         "EPS = 1e-5\n" + SOURCES[0].replace("1e-5", "EPS") + "\nopen('trained', 'w')",

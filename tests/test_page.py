@@ -30,6 +30,7 @@ def opened(**settings):
         assert problems == []
 
 
+@pytest.mark.slow
 def test_it_reads_without_javascript_on_a_phone(folder):
     run = merge([run_of(name, sample=60) for name in ("tutorial", "torch")])
     write(run, Path("reports"))

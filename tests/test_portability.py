@@ -32,6 +32,7 @@ def without_fork(bnverify_process, folder, monkeypatch):
     return bnverify_process
 
 
+@pytest.mark.slow
 def test_a_hang_and_a_crash_are_survived_and_leave_no_process(without_fork, layer_file):
     dies = "def with_running(self, x): os.write(2, b'bad pointer'); os._exit(7)"
     targets = layer_file(HANGS_WITH_A_CHILD, "hangs"), layer_file(dies, "dies"), "custom"

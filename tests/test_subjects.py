@@ -21,6 +21,7 @@ def test_a_style_is_diagnosed_with_no_configuration(layer):
     assert {key: subject["fingerprint"][key] for key in fingerprint} == fingerprint
 
 
+@pytest.mark.slow
 def test_the_tutorial_layer_is_judged_alike_under_any_name():
     def essence(subject):
         failed = {(c["claim"], c["dtype"]) for c in subject["checks"] if "faults" in c}
@@ -45,6 +46,7 @@ def test_what_is_no_batch_norm_never_conforms(layer):
     assert diagnose(layer, levels=["convention"])["verdict"] == "incomplete"
 
 
+@pytest.mark.slow
 def test_a_wanted_convention_is_met():
     class LikeKeras(Plain):
         def __init__(self, channels, epsilon=1e-3, momentum=0.99):
@@ -120,6 +122,7 @@ def test_each_guess_can_be_overridden():
         Subject(wild.Careful, dtypes=["float8"])
 
 
+@pytest.mark.slow
 def test_what_is_missing_is_a_violation_unless_it_is_declared():
     assert (
         diagnose(Subject(wild.TrainingOnly, lacks=["running_stats"]), sample=40)["verdict"]
@@ -154,6 +157,7 @@ def half_kernel(x, mean, var, weight, bias, training, momentum=0.1, eps=1e-5):
     return y.half()
 
 
+@pytest.mark.slow
 def test_a_forward_only_kernel_of_one_dtype():
     declared = {"dtypes": ["float16_mixed"], "lacks": ["gradients"]}
     subject = diagnose(Subject.from_function(half_kernel, **declared), sample=40)

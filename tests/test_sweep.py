@@ -76,6 +76,7 @@ def test_faults_from_the_field(layer, wrong, trigger):
     assert (finding["wrong"], finding["trigger"]) == (wrong, trigger)
 
 
+@pytest.mark.slow
 def test_the_rerun_and_the_script_repeat_the_call_before(bnverify):
     words = "check", "tests.zoo.field:ShortLastBatch", "--claim", *SWEEP
     run = bnverify(*words, "--case", "*x5x4x3 train *before=larger_batch*")
@@ -90,6 +91,7 @@ def test_the_rerun_and_the_script_repeat_the_call_before(bnverify):
     assert shown.stderr.endswith("wrong beyond rounding\n")
 
 
+@pytest.mark.slow
 def test_a_small_fault_hides_no_large_one_and_an_exception_is_its_own_finding():
     class Three(Plain):
         def narrow(self, y, input):
@@ -108,6 +110,7 @@ def test_a_small_fault_hides_no_large_one_and_an_exception_is_its_own_finding():
     assert "test_sweep.py:" in raised["fix"] and raised["fix"].endswith("return y.flaot()")
 
 
+@pytest.mark.slow
 def test_findings_come_in_order_of_harm():
     class Careless(Plain):
         def uses_batch(self, x):

@@ -1,12 +1,15 @@
 """A deliberate variant is one finding, and every other claim still bites."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from torch.nn import functional
 
-from tests.diagnosis import diagnose, discovery_of, findings
+from tests.diagnosis import diagnose, discovery_of, findings, run_of
 from tests.zoo import faulty_forward
 from tests.zoo.base import Plain, spread
+from verification.engine.known.accept import accept
 from verification.reference.oracle.activations import ACTIVATIONS
 
 CORE = {
@@ -136,3 +139,10 @@ def test_a_root_that_eval_forgets_is_a_bug_and_no_stored_std():
     assert findings(diagnose(NoRoot, dtypes=["float32"], **CORE)) == [
         "eval_uses_running_statistics"
     ]
+
+
+def test_losing_an_accepted_variant_fails_the_gate(folder):
+    claims = {"claims": ["has_no*", "capabilities*"], "known": "known.toml"}
+    accept(Path("known.toml"), run_of(fused(functional.relu), claims=claims["claims"]))
+    assert findings(diagnose(fused(functional.relu), **claims)) == []
+    assert findings(diagnose(fused(torch.clone), **claims)) == ["capabilities_are_kept"]

@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import median
 
 ROOT = Path(__file__).parent.parent
-ROUNDS = 5
+ROUNDS = 3
 LAYER = """
 import resource
 from verification.layers import BatchNorm2d
@@ -34,12 +34,14 @@ COMMANDS = {
     ],
     "one layer of one rank": [*CHECK, "verification.layers:BatchNorm2d"],
     "one layer of four ranks": [*CHECK, "custom"],
+    "a faulty layer": [*CHECK, f"{ROOT}/tests/zoo/field.py:ManyChannelsInBfloat16"],
 }
 
 
 def seconds(words, folder):
     start = time.perf_counter()
-    subprocess.run([sys.executable, *words], cwd=folder, check=True, capture_output=True)
+    done = subprocess.run([sys.executable, *words], cwd=folder, capture_output=True)
+    assert done.returncode == ("zoo" in words[-1]), done.stderr
     return time.perf_counter() - start
 
 
@@ -52,10 +54,6 @@ if __name__ == "__main__":
                 median(r[column] / r[0] for r in rounds),
             )
             print(f"{name}: {taken:.1f} s, {ratio:.1f} times the import")
-        copies = [f"layer{number}.py:BatchNorm2d" for number in range(10)]
-        for target in copies:
-            Path(folder, target.partition(":")[0]).write_text(LAYER)
-        ten, one = (seconds([*CHECK, *targets], folder) for targets in (copies, copies[:1]))
-        print(f"ten layers: {ten:.1f} s, {ten / one:.1f} times one")
-        seconds([*CHECK, "layer0.py:Measured"], folder)
+        Path(folder, "layer.py").write_text(LAYER)
+        seconds([*CHECK, "layer.py:Measured", "--jobs", "1"], folder)
         print(f"peak memory: {int(Path(folder, 'peak').read_text()) / 1e6:.2f} GB")

@@ -12,7 +12,7 @@ jobs:
   check:
     runs-on: ubuntu-latest
     container: python:3.11-bookworm # Debian has both Chromium and the data set as packages
-    timeout-minutes: 45
+    timeout-minutes: 75
     steps:
       - uses: actions/checkout@v4
       - run: .ci/run
@@ -36,7 +36,7 @@ jobs:
           python-version: "3.11"
       - run: python -m pip install torch==2.13.0 -e ".[test]"
       - run: python -m pytest -m tutorial
-      - run: python -m pytest tests/test_portability.py
+      - run: python -m pytest -m slow tests/test_portability.py
       - run: bnverify check custom --device cpu
       - uses: actions/upload-artifact@v4
         if: always()

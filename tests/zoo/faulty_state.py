@@ -232,7 +232,7 @@ class EvalIsForGood(Plain):
         return super().updates(x) and not getattr(self, "has_evaluated", False)
 
 
-@fault("one_sample_is_a_batch")
+@fault("one_sample_is_a_batch", told_as=["any_combination_is_right"])
 class RefusesOneSampleInEval(Plain):
     def with_running(self, x):
         assert count(x) != 1

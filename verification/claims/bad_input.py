@@ -22,7 +22,7 @@ from verification.subjects.subject import RANKS
 topic = Topic(
     "bad_input",
     FIELD,
-    "One bad batch spoils the statistics for good, and nothing raises.",
+    "A bad batch goes unnoticed, and can spoil any running statistics for good.",
     rarity=3,
 )
 

@@ -5,7 +5,6 @@ from verification.harness.claim import FIELD, MATHS, ONE, Topic
 from verification.harness.provisos import Proviso
 from verification.reference.cases import Case
 from verification.reference.precision import PRECISIONS
-from verification.subjects.discover import features
 from verification.subjects.drive.constructor import STAND_INS
 
 topic = Topic(
@@ -22,7 +21,7 @@ topic = Topic(
             "nothing is pinned for it; --accept pins what it takes",
         )
     ],
-    fault="It no longer takes a rank, dtype or option",
+    fault="It has lost a rank, dtype, option or variant",
     fix="Restore it. If the loss is meant, --accept pins what it takes now.",
 )
 def capabilities_are_kept(checker: Checker, case: Case) -> None:
@@ -33,13 +32,13 @@ def capabilities_are_kept(checker: Checker, case: Case) -> None:
         checker.score.compared.add(option)
     if pinned is None:
         return
-    lost = [name for name in pinned.options if name not in features.options_of(discovery.lacks)]
+    lost = [name for name in pinned.options if name not in discovery.options]
     for dtype, ranks in pinned.ranks.items():
         taken = discovery.ranks(PRECISIONS[dtype])[0] if dtype not in discovery.fatal else ranks
         lost += (
             [f"rank {rank} in {dtype}" for rank in ranks if rank not in taken] if taken else [dtype]
         )
-    checker.require(not lost, "capabilities", f"it no longer takes {', '.join(lost)}")
+    checker.require(not lost, "capabilities", f"it has lost {', '.join(lost)}")
 
 
 def _declared(checker: Checker) -> list[str]:

@@ -131,7 +131,10 @@ def mode_switch(checker: Checker, case: Case) -> None:
     dtypes=ONE,
     provided=[
         Proviso(
-            lambda checker, _: checker.discovery.ranks(checker.precision)[0] != [2],
+            lambda checker, _: (
+                checker.discovery.ranks(checker.precision)[0] != [2]
+                or checker.driver.channel_axis == 0
+            ),
             "in rank 2, axis 1 is the last",
         )
     ],

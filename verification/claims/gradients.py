@@ -45,7 +45,8 @@ TWO_MODES = both_modes([Case((3, 4, 2, 3))])
     about=["training input gradient"],
     fault="The input gradient in training is wrong",
     fix="Let the gradient flow through the batch mean and variance. With h the normalised input, "
-    "dx = weight / sqrt(var + eps) * (dy - mean(dy) - h * mean(dy * h)).",
+    "dx = weight / sqrt(var + eps) * (dy - mean(dy) - h * mean(dy * h)). Behind a fused "
+    "activation, first multiply dy by its slope.",
 )
 def input_gradient_in_training(checker: Checker, case: Case) -> None:
     """In training the input gradient includes the paths through the mean and the variance."""

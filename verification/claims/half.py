@@ -16,7 +16,7 @@ from verification.subjects.drive.layer import Reading
 topic = Topic(
     "half",
     FIELD,
-    "Training in half precision is noisier than it need be, or overflows.",
+    "In half precision it is noisier than it need be, or overflows.",
     rarity=2,
 )
 WIDEN = "Convert to float32 first, do all the arithmetic there, and round once at the end."

@@ -67,6 +67,7 @@ topic.scenarios(
     "Options that are switched off together each have their own effect.",
     MATHS,
     [*without("affine", "track_running_stats"), *without("bias", "track_running_stats")],
+    about=["affine", "bias", "track_running_stats"],
     fault="A combination of options goes wrong",
     fix="Let each option decide its own part only.",
 )

@@ -189,7 +189,7 @@ class LoadedSubject:
             discovery.guesses(),
             ranks,
             lacks,
-            features.options_of(discovery.lacks),
+            discovery.options,
             self._doubts(discovery, device),
         )
         return described.with_devices({device.name: behaviour})

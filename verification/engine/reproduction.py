@@ -128,8 +128,8 @@ class _Writer:
 
     def generated(self, values: Array) -> str | None:
         """An expression that draws these values, for one of the case's calls."""
-        checker, last = self.checker, self.checker.driver.channel_axis != 1
-        wanted = np.moveaxis(values, -1, 1) if last and values.ndim > 1 else values
+        checker, axis = self.checker, self.checker.driver.channel_axis
+        wanted = np.moveaxis(values, axis, 1) if values.ndim > 1 else values
         cases = (
             case for case in (self.case, earlier_case(self.case)) if case.shape == wanted.shape
         )
@@ -141,7 +141,7 @@ class _Writer:
                 if (checker.precision.data.round(drawn) == wanted).all():
                     source = f"{self.quote(generator)}{arguments}[{index}]"
                     source = f"np.broadcast_to({source}, {wanted.shape})"
-                    return f"np.moveaxis({source}, 1, -1).copy()" if last else f"{source}.copy()"
+                    return f"np.moveaxis({source}, 1, {axis}).copy()"
         return f"np.full({values.shape}, {float(values.flat[0])})" if np.ptp(values) == 0 else None
 
 

@@ -60,3 +60,8 @@ class Variant:
     @property
     def activation_name(self) -> str:
         return self.activation + f"({self.slope:g})" * bool(self.slope)
+
+    @property
+    def names(self) -> list[str]:
+        forms = self.activation, "frozen" * self.frozen, "ghost batches" * bool(self.ghosts)
+        return [*filter(None, forms), *["stored std"] * (self.stored != "variance")]

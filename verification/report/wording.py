@@ -67,7 +67,8 @@ def source(subject: SubjectResult) -> str:
 
 def refusals(subject: SubjectResult) -> str:
     refused = [dtype for dtype, ranks in subject.ranks.items() if not ranks]
-    return f"does not take {', '.join(refused)}" if refused else ""
+    verb = "not checked in" if "torch tensors" in subject.lacks else "does not take"
+    return f"{verb} {', '.join(refused)}" if refused else ""
 
 
 def audited(audit: Audit) -> str:

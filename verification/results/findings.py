@@ -18,6 +18,7 @@ RARITY = {
     **dict.fromkeys(("parameters", "statistics"), 3),
 }
 FAINT = 1e-3
+MOVES_IN_EVAL = ["eval"], "running_mean"
 
 
 def findings_of(checks: list[CheckResult], catalogue: list[ClaimInfo]) -> list[Finding]:
@@ -43,6 +44,9 @@ def _harm(group: list[Sighting]) -> tuple[int, int, bool, bool]:
 
 
 def finding_for(group: list[Sighting], catalogue: list[ClaimInfo]) -> Finding:
+    if (group[0].fault.trigger, group[0].fault.wrong[0]) == (["eval"], "output"):
+        # If eval also moves the statistics, that is why its output is wrong.
+        group = sorted(group, key=lambda s: (s.fault.trigger, s.fault.wrong[0]) != MOVES_IN_EVAL)
     root, alternatives = group[0], _alternatives(group)
     fault, failing = root.fault, distinct(sighting.claim.name for sighting in group)
     # Poor arithmetic is told by its worst result, so that no NaN hides behind a rounding.
@@ -54,9 +58,7 @@ def finding_for(group: list[Sighting], catalogue: list[ClaimInfo]) -> Finding:
     names = set(names_in(fault.trigger))
     places = {f"{mode} {fault.wrong[0]}" for mode in ("training", "eval")}
     nearest = [c for c in catalogue if names & set(c.about)]
-    nearest += [root.claim] * bool(
-        places & set(root.claim.about) or (names and not root.claim.about)
-    )
+    nearest += [root.claim] * bool(places & set(root.claim.about))
     named = next((c for c in (*nearest, general) if c.name in failing), root.claim)
     claim = advice if advice and confirmed else named
     title, effect, fix = claim.fault, (advice or general).effect, (advice or general).fix

@@ -85,9 +85,17 @@ def _statements(path: Path, broken: list[str]) -> Iterator[Statement]:
         name = f"{path}, cell {number}"
         linecache.cache[name] = len(source), None, source.splitlines(True), name
         try:
-            yield from (Statement(node, name) for node in _parsed(source).body if _defines(node))
+            nodes = (part for node in _parsed(source).body for part in _one_by_one(node))
+            yield from (Statement(node, name) for node in nodes if _defines(node))
         except SyntaxError as error:
             broken.append(f"; cell {number} is not Python: {error.msg}, at line {error.lineno}")
+
+
+def _one_by_one(node: ast.stmt) -> list[ast.stmt]:
+    """`import torch, torchvision` as two statements, of which one may not be needed."""
+    if not isinstance(node, ast.Import):
+        return [node]
+    return [ast.copy_location(ast.Import([name]), node) for name in node.names]
 
 
 def _parsed(source: str) -> ast.Module:

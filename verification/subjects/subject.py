@@ -79,7 +79,7 @@ class Subject:
         _check_choices("Subject ranks", self.ranks, RANKS)
         _check_choices("Subject dtypes", self.dtypes, ALL)
         _check_choices("Subject devices", self.devices, self.devices)  # any type, here or not
-        _check_choices("Subject channel_axis", [self.channel_axis], (None, 1, -1))
+        _check_choices("Subject channel_axis", [self.channel_axis], (None, 1, -1, 0))
         _check_choices("Subject state", self.state or (), ROLES)
         _check_choices("Subject gradients", self.gradients or (), ("input", *PARAMETERS))
         _check_choices("Subject lacks", self.lacks, MAY_LACK)

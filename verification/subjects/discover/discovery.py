@@ -52,6 +52,11 @@ class Discovery:
     def subject(self) -> Subject:
         return self.probe.driver.subject
 
+    @property
+    def options(self) -> list[str]:
+        """What it takes and is, as far as --accept pins that. A variant is meant, once accepted."""
+        return features.options_of(self.lacks) + self.fingerprint.variant.names
+
     def owed_on(self, device: str) -> "Discovery":
         """For a device on which it cannot be driven at all, and is held to what it does here."""
         owed = {name: self.ranks(precision) for name, precision in PRECISIONS.items()}
@@ -85,7 +90,10 @@ class Discovery:
             return [], "NumPy has no bfloat16"
         if not Device(self.probe.device).takes(precision):
             return [], "the device lacks it"
-        ranks = sorted(set(subject.ranks or RANKS) - self.probe.driver.broadcast_ranks)
+        ranks = sorted(
+            set(subject.ranks or RANKS[: None if self.probe.driver.channel_axis else 1])
+            - self.probe.driver.broadcast_ranks
+        )
         # What it takes in one dtype, or on the CPU, it may refuse elsewhere but not fail on.
         owed = (
             {*self.ranks(self.probe.precision)[0]} if precision != self.probe.precision else set()

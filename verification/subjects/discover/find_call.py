@@ -73,7 +73,7 @@ class Finder:
             ]
             # On the wrong axis a kernel that checks no shapes may run off its memory.
             if is_function := isinstance(self.subject.layer, Function):
-                drivers.sort(key=lambda driver: -driver.channel_axis)
+                drivers.sort(key=lambda driver: driver.channel_axis != 1)
             for driver in drivers:
                 if responses := self._responses(driver, precision, how == "switch"):
                     candidates.append((driver, responses))
@@ -108,6 +108,8 @@ class Finder:
     def _suits(self, probe: Probe) -> bool:
         """Whether the driver's kind of array is the one for what the subject turns out to be."""
         if probe.driver.arrays == "numpy" and probe.precision.is_half:
+            return False
+        if probe.driver.channel_axis == 0 and probe.rank > 2 and not self.subject.ranks:
             return False
         if not isinstance(layer := probe.build(), ObjectLayer):
             return True
@@ -165,10 +167,13 @@ def _drivers(subject: Subject, batch: int, eval_only: bool) -> Iterator[Driver]:
     # A layer that is not affine or tracked by default is checked with both on.
     defaults = {o: True for o in SWITCHED_OFF if constructor.default(options.get(o)) is False}
     defaults |= constructor.required_options()
-    axes = [subject.channel_axis] if subject.channel_axis else [1, -1]
+    axes = [subject.channel_axis] if subject.channel_axis else [1, -1, 0]
     handling = Handling(eval_only=eval_only, forward_args=subject.forward_args)
     for arrays, plan, axis in product(_kinds_of_array(subject.layer), constructor.plans(), axes):
-        yield Driver(subject, plan, options, defaults, axis, arrays, handling, probe_batch=batch)
+        if axis or arrays or subject.channel_axis == 0:  # some courses have (features, batch)
+            yield Driver(
+                subject, plan, options, defaults, axis, arrays, handling, probe_batch=batch
+            )
 
 
 def _kinds_of_array(layer: Any) -> tuple[str, ...]:

@@ -140,10 +140,10 @@ class Layer(ABC):
             yield
 
     def to_own_axis(self, values: Array) -> Array:
-        return values if self.channel_axis == 1 else np.moveaxis(values, 1, -1)
+        return values if self.channel_axis == 1 else np.moveaxis(values, 1, self.channel_axis)
 
     def from_own_axis(self, values: Array) -> Array:
-        return values if self.channel_axis == 1 else np.moveaxis(values, -1, 1)
+        return values if self.channel_axis == 1 else np.moveaxis(values, self.channel_axis, 1)
 
 
 def check_result(y: Any, kind: type, shape: tuple[int, ...], training: bool) -> None:

@@ -146,7 +146,8 @@ class TorchLayer(ObjectLayer):
     def reading(self, name: str, tensor: torch.Tensor | None, stage: str, source: str) -> Reading:
         """A reading of something that has the input's shape."""
         values = None if tensor is None else self.from_own_axis(to_array(tensor))
-        return Reading(name, values, stage, source + ".movedim(-1, 1)" * (self.channel_axis != 1))
+        source += f".movedim({self.channel_axis}, 1)" * (self.channel_axis != 1)
+        return Reading(name, values, stage, source)
 
     def backward(self, run: Run, dy: Array, **how: Any) -> dict[str, Reading]:
         self.backpropagate([(run, dy)], **how)
