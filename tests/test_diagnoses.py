@@ -50,7 +50,7 @@ def test_a_nan_is_not_hidden_under_a_small_error():
             return mean.to(x.dtype), (self.mean(x.float() ** 2) - mean**2).to(x.dtype)
 
     found = diagnose(FloatCastOnePass, claims=["*_uses_*", "large_offsets*"])["findings"]
-    assert any("is nan" in f["message"] and "cancels" in f["title"] for f in found)
+    assert "is nan" in found[0]["message"] and "cancels" in found[0]["title"]
 
 
 def test_an_eval_that_updates_first_is_told_as_that():

@@ -86,8 +86,8 @@ class GivenItsVectors(KeepsItsGradients):
     backward = None
 
     def __init__(self, gamma, beta):
-        super().__init__(len(gamma))
-        self.params = {"gamma": gamma, "beta": beta}
+        super().__init__(1)
+        self.params = {"gamma": gamma, "beta": beta}  # plain numbers would broadcast
 
 
 CLASSES = [

@@ -259,6 +259,17 @@ def updates_in_eval():
     return trained(net(bn2=UpdatesInEval(16)))
 
 
+class UpdatesFirst(Plain):
+    def with_running(self, x):
+        self.update(*self.statistics(x.detach()), x)
+        return super().with_running(x)
+
+
+@sick("eval_changes_statistics", "bn3")
+def updates_before_it_normalises():
+    return trained(net(bn3=UpdatesFirst(48)))
+
+
 class Unsaved(Plain):
     def hold(self, name, value):
         self.register_buffer(name, value, persistent=False)

@@ -60,7 +60,8 @@ CAUSES = {
     "input_mismatch": Cause(
         "The input is unlike the one that the model was trained on",
         "The first layer gets another range than it has learnt.",
-        "Preprocess as in training: scale, mean, channel order. For a new domain, recalibrate.",
+        "Preprocess as in training: scale, mean, std and channel order. For a new domain, or if "
+        "other input has gone through it in training mode, recalibrate.",
         is_repaired=True,
     ),
     "stale_statistics": Cause(
@@ -75,7 +76,7 @@ CAUSES = {
         "Try contiguous input, and run `bnverify check` on the layer to find the trigger.",
     ),
     "frozen_but_updating": Cause(
-        "A frozen layer still updates its statistics",
+        "A frozen layer's statistics move in training mode",
         "Training changes a part of the model that is meant to stay.",
         "Call .eval() on it after every model.train(); requires_grad=False does not stop it.",
         is_fault=False,

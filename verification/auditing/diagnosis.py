@@ -86,7 +86,7 @@ class Diagnosis:
         self.add(
             "frozen_but_updating",
             frozen,
-            "its parameters need no gradient, yet training moves its statistics",
+            "its parameters need no gradient, yet after model.train() its statistics move",
         )
         learning = [site for site in survey.calls if not site.formula.variant.frozen]
         self.add(
@@ -140,6 +140,7 @@ class Diagnosis:
         later = max((drifts[s].certain for s in self.open(order) if s not in first), default=None)
         size = drifts[worst].size
         stands_out = drifts[worst].certain > (3 if later is None else 3 * later)
+        stands_out = stands_out and (later or 0) < 1.5 * STALE
         if order[0] in stale and worst in first and stands_out and not _still_starting(worst):
             rest = "" if later is None else f", and the later ones by at most {later:.2g}"
             evidence = f"the first layer drifts by {drifts[order[0]].size:.3g} std{rest}"

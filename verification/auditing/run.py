@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from verification.auditing import effects, nested, snapshot
 from verification.auditing.data import Data
-from verification.auditing.diagnosis import FEWEST_SAMPLES, SHIFTED, Diagnosis, Suspicion
+from verification.auditing.diagnosis import FEWEST_SAMPLES, SHIFTED, STALE, Diagnosis, Suspicion
 from verification.auditing.model import Forward, Model
 from verification.auditing.moments import Drift
 from verification.auditing.passes import Passes, View
@@ -144,6 +144,8 @@ class Auditor:
             self.gaps.append(
                 f"the drift of layers that the data never reached: {', '.join(idle[:5])}"
             )
+        if unsure := [s.name for s in diagnosis.open(drifts) if drifts[s].size > STALE]:
+            self.gaps.append(f"whether {unsure[0]} drifts; more samples, shuffled, would tell")
         if survey.why_no_training:
             self.gaps.append(f"training mode, since {survey.why_no_training}")
         if view.samples < ENOUGH_SAMPLES:
@@ -212,4 +214,6 @@ class Auditor:
                 effect = effects.of_company(
                     passes, any(s.follows_grad_mode for s in suspicion.sites)
                 )
-            suspicion.effect = f"In batches of four, {effect}."
+            suspicion.effect = (
+                f"When its first batch is predicted four samples at a time, {effect}."
+            )

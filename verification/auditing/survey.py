@@ -48,10 +48,11 @@ def surveyed(model: Model, batch: Any) -> Survey:
             found.biased.append(site)
         if not call.number:
             with snapshot.kept(_holders(model, site)):
-                before = _statistics(site)
                 found.on_batch += [site] * _depends_on_the_batch(call)
+                before = _statistics(site)
+                call.run(x[:8].clone())
                 found.restless += [site] * _have_moved(site, before)
-            if _is_first_of_its_kind(call, judged):
+            if _is_first_of_its_kind(call, judged) and site not in found.restless:
                 _judge(found, model, call, None, site in found.on_batch)
         return call.run(x)
 
@@ -84,17 +85,23 @@ def _have_moved(site: Site, before: list[Any]) -> bool:
 
 
 def _depends_on_the_batch(call: Call) -> bool:
-    """Whether some values' output changes with all the others."""
-    x, axis = call.x[:4], call.site.axis
+    """Whether some values' output changes with all the others, and not with the stored mean."""
+    x = call.x[:4]
     first = x.nan_to_num(0, 0, 0).repeat(2, *[1] * (x.dim() - 1))
     second = torch.cat([first[: len(x)], first[len(x) :] * 3 + 1 + first.abs().max()])
-    held = {call.site: call.site.statistics} if call.site.has_statistics else {}
-    with snapshot.generators_kept(x.device), holding(held):  # so that both start alike
-        one = call.run(first.clone())
-    other = call.run(second)
-    if not isinstance(one, Tensor) or (axis == 1 and one.shape != first.shape):
-        return False
-    return not torch.allclose(one[: len(x)], other[: len(x)], 0.02, 0.02, equal_nan=True)
+    site = call.site
+
+    def output(batch: Tensor, shift: float = 0) -> Tensor:
+        mean, var = site.statistics if site.has_statistics else (np.zeros(1), np.ones(1))
+        held = {site: (mean + shift * np.sqrt(var + 1), var)} if site.has_statistics else {}
+        with snapshot.generators_kept(x.device), holding(held):
+            y = call.run(batch.clone())
+        return y[: len(x)] if isinstance(y, Tensor) else x
+
+    usual = output(first)
+    others = output(second), output(first, shift=-3)
+    by_batch, by_mean = (not torch.allclose(usual, y, 0.02, 0.02, equal_nan=True) for y in others)
+    return by_batch and not by_mean
 
 
 def _is_first_of_its_kind(call: Call, seen: set[object]) -> bool:

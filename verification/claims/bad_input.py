@@ -40,7 +40,12 @@ def attempt(pair: Pair, x: Array, **how: Any) -> Run | None:
 
 def expect_unspoilt(pair: Pair) -> None:
     pair.expect_state()
-    pair.call(not pair.checker.has(EVAL)).expect_output()
+    checker, training = pair.checker, not pair.checker.has(EVAL)
+    try:
+        pair.call(training).expect_output()
+    except LayerError as error:
+        Pair(checker, pair.case).call(training)  # if a new layer raises too, that is the fault
+        checker.require(False, "state", f"afterwards, on a good batch, {error}")
 
 
 def expect_kept_or_updated(pair: Pair, step: Step) -> None:

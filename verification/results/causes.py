@@ -70,7 +70,11 @@ def _explains(cause: Sighting, effect: Sighting) -> bool:
         return False  # a known deviation must not swallow a new one
     if first.status in ("known", "inherited"):
         return True
-    if first.origin and (first.origin, first.wrong[0]) == (second.origin, second.wrong[0]):
+    told = {
+        f.wrong[0] if f.origin == FOREIGN_ORIGIN else f.wrong[0].split()[-1]
+        for f in (first, second)
+    }
+    if first.origin and first.origin == second.origin and len(told) == 1:  # the same exception
         return True
     if first.own_steps:
         same_claim = (

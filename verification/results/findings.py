@@ -27,20 +27,14 @@ def findings_of(checks: list[CheckResult], catalogue: list[ClaimInfo]) -> list[F
     return [finding_for(group, catalogue) for group in groups]
 
 
-def _harm(group: list[Sighting]) -> tuple[int, int, bool, bool]:
+def _harm(group: list[Sighting]) -> tuple[object, ...]:
     fault, claim = group[0].fault, group[0].claim
     rarity = max((RARITY.get(condition(text).name, 1) for text in fault.trigger), default=0)
-    if fault.own_steps:
-        rarity = max(rarity, claim.rarity)
-    else:
-        faint = fault.reach is not None and fault.reach < FAINT
-        rarity = max(rarity, 2 * (fault.level != "maths")) + (faint and fault.level == "maths")
-    return (
-        STATUSES.index(fault.status),
-        rarity,
-        fault.level != "maths",
-        "rank" in names_in(fault.trigger),
-    )
+    rarity = max(rarity, claim.rarity if fault.own_steps else 2 * (fault.level != "maths"))
+    rarity += fault.level == "maths" and fault.reach is not None and fault.reach < FAINT
+    is_finite = all(sighting.fault.kind != "not_finite" for sighting in group)
+    mildness = fault.level != "maths", "rank" in names_in(fault.trigger), is_finite
+    return STATUSES.index(fault.status), rarity, mildness
 
 
 def finding_for(group: list[Sighting], catalogue: list[ClaimInfo]) -> Finding:

@@ -35,7 +35,7 @@ class Response(NamedTuple):
     normalises: bool  # each channel comes out as one straight line of its input
     evens_out: bool  # the channels' means come out alike
     follows: bool  # the output varies within each channel
-    has_state: bool
+    vectors: int  # how many it holds, up to the four that it needs
     is_guessed: bool  # it took a keyword or an attribute
 
 
@@ -147,10 +147,10 @@ def _in_its_own_dtype(probe: Probe) -> Probe:
 
 
 def _merit(responses: Collection[Response]) -> tuple[int, ...]:
-    normalises, evens_out, follows, has_state, _ = map(sum, zip(*responses, strict=True))
+    normalises, evens_out, follows, held, _ = map(sum, zip(*responses, strict=True))
     if normalises:
-        return normalises, has_state > 0
-    return 0, evens_out, follows, has_state, len(responses)
+        return normalises, max(response.vectors for response in responses)
+    return 0, evens_out, follows, held, len(responses)
 
 
 def _broadcast_ranks(driver: Driver, responses: dict[int, Response]) -> frozenset[int]:
@@ -202,7 +202,9 @@ def _response(probe: Probe, guess: bool) -> Response:
         evens_out = bool(np.ptp(rows.mean(axis=1)) < rows.std(axis=1).mean())
         correlations = np.diag(np.corrcoef(rows, by_channel(x)), PROBE_CHANNELS)
         normalises, follows = evens_out and min(abs(correlations)) > 0.995, bool(rows.std(1).all())
-        responses.append(Response(normalises, evens_out, follows, bool(vectors(layer)), number > 0))
+        responses.append(
+            Response(normalises, evens_out, follows, min(len(vectors(layer)), 4), number > 0)
+        )
         if evens_out:
             break
     if not responses:
