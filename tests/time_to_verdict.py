@@ -3,6 +3,7 @@
 Run it as `python -m tests.time_to_verdict`. The memory is the checking process's peak.
 """
 
+import compileall
 import subprocess
 import sys
 import tempfile
@@ -46,6 +47,7 @@ def seconds(words, folder):
 
 
 if __name__ == "__main__":
+    compileall.compile_dir(ROOT / "verification", quiet=1)  # as installing it does
     with tempfile.TemporaryDirectory() as folder:
         rounds = [[seconds(words, folder) for words in COMMANDS.values()] for _ in range(ROUNDS)]
         for column, name in enumerate(COMMANDS):

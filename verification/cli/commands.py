@@ -34,15 +34,12 @@ def check(options: Namespace) -> int:
     # Workers take a second longer to start, which only the sweep makes up for.
     picks_claims = request.claims or request.cases
     jobs = options.jobs or (1 if picks_claims else min(processes.cores(), 2))
-    if jobs == 1:
-        processes.warm_up()  # it imports torch while this process writes the first page
     out = options.out or REPORTS
     if picks_claims and not options.out and folder.holds_a_full_report(out):
         out /= "rerun"
     supervisor = Supervisor(request, jobs, options.time_limit, options.load_limit)
     try:
-        folder.invalidate(out)
-        unfinished = supervisor.run()
+        unfinished = supervisor.run(lambda: folder.invalidate(out))
     except KeyboardInterrupt:
         unfinished = "the run was interrupted"
     found, accepted = supervisor.recorder.results(unfinished), []

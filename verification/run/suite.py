@@ -31,6 +31,10 @@ def for_each(name: str, tasks: Iterable[Any]) -> pytest.MarkDecorator:
     )
 
 
+def _quickness(check: Check) -> tuple[bool, int]:
+    return not check.claim.sweeps, -(max((c.size for c in check.claim.cases), default=0) // 10**6)
+
+
 def _marks(task: object) -> list[pytest.MarkDecorator]:
     return [pytest.mark.core] if isinstance(task, StatementTest) and task.statement.core else []
 
@@ -53,6 +57,6 @@ def test_statement(step: Step, statement: StatementTest, report: Reporting) -> N
 
 
 # The long ones first, so that the workers end together.
-@for_each("check", sorted(SESSION.checks, key=lambda check: not check.claim.sweeps))
+@for_each("check", sorted(SESSION.checks, key=_quickness))
 def test_claim(step: Step, check: Check, report: Reporting) -> None:
     report.run(check)

@@ -5,6 +5,8 @@ import signal
 import sys
 import tempfile
 import time
+from collections.abc import Callable
+from functools import cache
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -27,8 +29,15 @@ class Supervisor:
         self.has_hung: set[str] = set()
         self.slow_imports: set[str] = set()
 
-    def run(self) -> str | None:
-        """Fill the recorder. Returns why the run did not finish, if it did not."""
+    def run(self, meanwhile: Callable[[], None]) -> str | None:
+        """Fill the recorder. Returns why the run did not finish, if it did not.
+
+        `meanwhile` is called once, while the first processes import torch.
+        """
+        self.meanwhile = cache(meanwhile)
+        if self.jobs == 1:
+            processes.warm_up()
+            self.meanwhile()
         # A user's target gets processes of its own, so that it meets no other's modules.
         bundled = [target for target in self.request.targets if target in BUNDLED]
         groups = [[target] for target in self.request.targets if target not in BUNDLED]
@@ -64,6 +73,7 @@ class Supervisor:
         running, hang = None, ""
         with processes.started(_child, (sender, folder, jobs), preloaded=jobs == 1) as child:
             sender.close()
+            self.meanwhile()
             try:
                 # Once all has ended there is no need to wait while torch is torn down.
                 while not self._is_done_with(targets):

@@ -5,7 +5,7 @@ Each `*_error` is an absolute error that the allowed arithmetic can cause.
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -102,7 +102,7 @@ class PlainStep(Step):
     def per_element(self, value: Array, error: Array) -> Expected:
         rows = self.arithmetic.stored(value, error, self.arithmetic.precision.data, self.sum_error)
         value, bound, terms = map(self.from_rows, (value, rows.bound, error))
-        return replace(rows, value=value, bound=bound, terms=terms)
+        return Expected(value, bound, terms, rows.factor, rows.largest)
 
     def per_channel(self, value: Array, error: Array) -> Expected:
         return self.arithmetic.stored(

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from torch import Tensor, nn
 
 from verification.auditing.data import opened
@@ -64,6 +65,7 @@ def run(
     label = f"LeNet on {device.name}, batch size {batch_size}"
     environment = describe_environment(torch.get_num_threads(), 0)
     statements = [statement for name in layers for statement in _statements(name, runs, label)]
+    statements = [replace(statement, device=device.name) for statement in statements]
     return Experiment(label, environment, epochs, seeds, runs, statements)
 
 

@@ -13,6 +13,8 @@ from torch.backends import cuda, cudnn
 from verification.subjects.drive.device import CPU, WITHOUT_CUDNN, Device
 
 Setting = tuple[Callable[[], Any], Callable[[Any], Any]]  # how to get it, and how to set it
+# Looked up once, since that is slow and they are read around every call of a layer.
+MATMUL, CONVOLUTION = cuda.matmul, cudnn.conv  # type: ignore[attr-defined]
 
 
 def _default_device() -> torch.device | None:
@@ -22,13 +24,13 @@ def _default_device() -> torch.device | None:
 
 # torch has two interfaces to TF32, and raises on reading the older one if they disagree.
 def _tf32() -> tuple[str, str]:
-    return cuda.matmul.fp32_precision, cudnn.conv.fp32_precision  # type: ignore[attr-defined]
+    return MATMUL.fp32_precision, CONVOLUTION.fp32_precision
 
 
 def _set_tf32(precisions: tuple[str, str]) -> None:
     torch.set_float32_matmul_precision("high" if precisions[0] == "tf32" else "highest")
     cudnn.allow_tf32 = precisions[1] == "tf32"
-    cuda.matmul.fp32_precision, cudnn.conv.fp32_precision = precisions  # type: ignore[attr-defined]
+    MATMUL.fp32_precision, CONVOLUTION.fp32_precision = precisions
 
 
 def _cudnn(name: str) -> Setting:

@@ -1,7 +1,7 @@
 """A Python object as a layer: its state by dotted path, its mode, and its forward."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -86,7 +86,10 @@ class ObjectLayer(Layer):
         return to_array(value).ravel() if paths.is_float_array(value) else None
 
     def read(self, role: str) -> Reading:
-        return replace(super().read(role), source=f"{self.source(self.roles[role])}.flatten()")
+        found = super().read(role)
+        return Reading(
+            role, found.values, found.stage, f"{self.source(self.roles[role])}.flatten()"
+        )
 
     def assign(self, values: Mapping[str, Array]) -> None:
         with blamed("setting its state"), torch.no_grad():

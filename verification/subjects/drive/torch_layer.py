@@ -63,12 +63,19 @@ class TorchLayer(ObjectLayer):
         target: list[Any] = [self.device]
         if cast and self.state_dtype != torch.float32:
             target.append(self.state_dtype)
-        if self.movable or len(target) > 1:
+        if len(target) > 1 or (self.movable and not self._is_there()):
             self.note(f"layer.to({', '.join(map(repr, target))})")
             with self.calling("to()"):
                 if not self.movable:
                     raise TypeError("it has no .to() to cast it with")
                 self.module.to(*target)
+
+    def _is_there(self) -> bool:
+        """No user moves a CPU layer to the CPU."""
+        if self.device != "cpu" or not isinstance(self.module, torch.nn.Module):
+            return False
+        tensors = [*self.module._parameters.values(), *self.module._buffers.values()]
+        return not self.module._modules and all(t is None or t.is_cpu for t in tensors)
 
     def make_trainable(self) -> None:
         """As the training script of a layer that is no nn.Module does."""
