@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from verification.studies.experiment.data import DEBIAN
+
 ZOO = "tests.zoo.on_device:"
 OUTPUT = ("--claim", "training_uses*", "--dtype", "float32")
 
@@ -143,6 +145,21 @@ def test_the_benchmark_runs_there(on_stand_in):
     )
     run = on_stand_in(program=["small.py"])
     assert run.status == 0 and run.results["benchmarks"][0]["label"].startswith("float32 on fake")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not DEBIAN.is_dir(), reason="dataset-fashion-mnist is not installed")
+def test_a_model_is_audited_and_recalibrated_there(on_stand_in):
+    Path("mine.py").write_text(
+        "from tests.zoo.models import *\n"
+        "model, data = built(perceptron_with_late_dropout), held_out(128)\n"  # no convolution
+        "model[3].running_var *= 9"
+    )
+    words = "audit", "mine.py:model", "--data", "mine.py:data", "--device", "fake"
+    (audit,) = on_stand_in(*words, "--recalibrate", "mended.safetensors").results["audits"]
+    assert [(f["cause"], f["layers"]) for f in audit["findings"]] == [("stale_statistics", ["3"])]
+    assert (audit["device"], audit["not_checked"]) == ("fake", [])
+    assert audit["repair"]["layers"] == 1 and Path("mended.safetensors").exists()
 
 
 @pytest.mark.parametrize(("device", "status"), [("gpu", 2), ("cuda:1", 2), ("hpu", 3)])

@@ -80,6 +80,7 @@ VARIANTS = {
     "eval only": (EvalOnly, "is_not_frozen"),
     "runs": (ghosts(lambda x: x.split(16)), "normalises_the_whole_batch"),
     "at most": (ghosts(lambda x: x.chunk(-(-len(x) // 128))), "normalises_the_whole_batch"),
+    "thirds": (ghosts(lambda x: x.tensor_split(3)), "normalises_the_whole_batch"),
     "halves": (AveragesItsGhosts, "normalises_the_whole_batch"),
     "interleaved": (
         ghosts(

@@ -54,7 +54,7 @@ def net(norm2d=nn.BatchNorm2d, norm1d=nn.BatchNorm1d, activation=nn.ReLU, **chan
 
 @cache
 def _built(builder, seed):
-    with torch.random.fork_rng():
+    with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         return builder()
 

@@ -17,7 +17,7 @@ from verification.auditing.passes import Passes, View
 from verification.auditing.record import record
 from verification.auditing.sites import Site
 from verification.auditing.survey import Survey, surveyed
-from verification.auditing.together import from_each
+from verification.auditing.together import from_each, in_each
 from verification.common.errors import UsageError
 from verification.reference.conventions import STATISTICS
 from verification.results.audits import Audit
@@ -62,20 +62,21 @@ class Auditor:
         self.model, self.data, self.not_loaded = model, data, not_loaded
         self.diagnosis, self.survey = Diagnosis(), Survey()
         self.view, self.in_eval = View(), View()
+        self.sites: list[Site] = []  # in the order in which they are called
         self.predictions: list[Tensor] = []
         self.gaps: list[str] = []  # what was not checked
         self.incomplete = ""
 
     def audit(self) -> Audit:
         model, diagnosis = self.model, self.diagnosis
-        if self.data:
-            data = self.data
-            from_each(lambda: vars(self).update(survey=surveyed(model, data.first())))
+        if data := self.data:
+            self.survey = in_each(lambda: surveyed(model, data.first()))
         self.sites = [*self.survey.calls, *(s for s in model.sites if s not in self.survey.calls)]
         self._of_structure()
         diagnosis.of_stored_values(self.sites)
-        if self.data and self.sites:
-            self._with_data(Passes(model, self.data, self.survey.restless))
+        passes = Passes(model, data, self.survey.restless) if data and self.sites else None
+        if passes:
+            self._with_data(passes)
         else:
             untracked = (site for site in self.sites if not site.tracks)
             diagnosis.add("batch_statistics_in_eval", untracked, "it keeps no running statistics")
@@ -83,9 +84,9 @@ class Auditor:
             self.gaps.append("all that needs data: drift, shared layers, dropout and results")
         by_grad = [site for site in self.sites if site.follows_grad_mode]
         diagnosis.add("batch_statistics_in_eval", by_grad, "it follows grad mode, and not .eval()")
-        if self.data and self.sites:
+        if passes:
             for suspicion in diagnosis.found.values():
-                self._weigh(suspicion, Passes(model, self.data, self.survey.restless))
+                self._weigh(suspicion, passes)
         own = record(diagnosis, self.sites, self.view, self.in_eval, self.gaps, self.incomplete)
         return from_each(lambda: own)[0]
 

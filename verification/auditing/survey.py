@@ -88,7 +88,7 @@ def _depends_on_the_batch(call: Call) -> bool:
     """Whether some values' output changes with all the others, and not with the stored mean."""
     x = call.x[:4]
     first = x.nan_to_num(0, 0, 0).repeat(2, *[1] * (x.dim() - 1))
-    second = torch.cat([first[: len(x)], first[len(x) :] * 3 + 1 + first.abs().max()])
+    second = torch.cat([first[: len(x)], first[len(x) :] * 3 + 1 + first.max() - first.min()])
     site = call.site
 
     def output(batch: Tensor, shift: float = 0) -> Tensor:
@@ -96,7 +96,7 @@ def _depends_on_the_batch(call: Call) -> bool:
         held = {site: (mean + shift * np.sqrt(var + 1), var)} if site.has_statistics else {}
         with snapshot.generators_kept(x.device), holding(held):
             y = call.run(batch.clone())
-        return y[: len(x)] if isinstance(y, Tensor) else x
+        return (y[: len(x)] if isinstance(y, Tensor) else x).detach().cpu()
 
     usual = output(first)
     others = output(second), output(first, shift=-3)

@@ -17,6 +17,13 @@ def place() -> tuple[int, int]:
     return 0, 1
 
 
+def in_each(work: Callable[[], T]) -> T:
+    """This process's own result, once none of the others has failed."""
+    own: list[T] = []
+    from_each(lambda: own.append(work()))
+    return own[0]
+
+
 def from_each(work: Callable[[], T]) -> list[T]:
     """Every process's result. One process's bad input stops them all, with its message."""
     if (count := place()[1]) == 1:

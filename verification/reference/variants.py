@@ -14,10 +14,12 @@ STORED = {
     "std_with_eps": "a running average of the std with eps in it",
     "root_of_variance": "the root of the running variance",
 }
+BY_SIZE = "size", "at_most"  # the other splits go by the number of parts
 SPLITS = {
     "size": "runs of {} samples",
     "at_most": "equal runs of at most {} samples",
     "count": "{} equal runs",
+    "balanced": "{} nearly equal runs",
     "interleaved": "{} interleaved parts",
 }
 UPDATES = "each", "mean", "whole"  # one for each part, one with their mean, or with the batch's own
@@ -39,6 +41,8 @@ class Ghosts:
         samples = np.arange(batch)
         if self.split == "interleaved":
             return [samples[start :: self.number] for start in range(min(self.number, batch))]
+        if self.split == "balanced":
+            return np.array_split(samples, min(self.number, batch))
         runs = self.number if self.split == "count" else -(-batch // self.number)
         size = self.number if self.split == "size" else -(-batch // runs)
         return [samples[start : start + size] for start in range(0, batch, size)]

@@ -9,7 +9,7 @@ from verification.reference import oracle
 from verification.reference.conventions import INITIAL_STATE, STATISTICS
 from verification.reference.oracle.activations import ACTIVATIONS
 from verification.reference.precision import Array
-from verification.reference.variants import SPLITS, Ghosts, Variant
+from verification.reference.variants import BY_SIZE, SPLITS, Ghosts, Variant
 from verification.subjects.discover.fingerprint import snap
 from verification.subjects.discover.probe import Probe, output
 from verification.subjects.drive.driver import PROBE_CHANNELS
@@ -25,16 +25,14 @@ def find_ghosts(probe: Probe) -> tuple[Probe, Ghosts | None]:
     for batch in BATCHES:
         with suppress(LayerError):
             seen[batch, 0] = _moved_by(probe, batch, 0)
-            if not 1 < len(seen[batch, 0]) < batch and batch == BATCHES[0]:
+            if batch == BATCHES[0] and not 1 < len(seen[batch, 0]) < batch:
                 return probe, None
             seen[batch, batch - 1] = _moved_by(probe, batch, batch - 1)
         if not seen:
             return probe, None
     size = len(seen[BATCHES[0], 0])
     for split in SPLITS:
-        for number in (
-            range(2, MOST_PARTS + 1) if split in ("count", "interleaved") else range(size, 256)
-        ):
+        for number in range(size, 256) if split in BY_SIZE else range(2, MOST_PARTS + 1):
             ghosts = Ghosts(split, number)
             if all(_fits(ghosts, *where, moved) for where, moved in seen.items()):
                 return _with_regular_batch(probe, ghosts)
@@ -59,14 +57,11 @@ def _fits(ghosts: Ghosts, batch: int, sample: int, moved: Array) -> bool:
 
 
 def _with_regular_batch(probe: Probe, ghosts: Ghosts) -> tuple[Probe, Ghosts]:
-    by_size = ghosts.split in ("size", "at_most")
-    try:
-        uneven = ghosts.batch_for(ghosts.number * 2 + 2 + (ghosts.number == 2))
-        uneven += uneven % ghosts.number == 0
-        probe.build().run(_samples(probe, max(uneven, 3 * ghosts.number - 1)), True)
+    try:  # no multiple of its number, and with no sample left by itself
+        probe.build().run(_samples(probe, 4 * ghosts.number - 1), True)
     except LayerError:
         ghosts = replace(ghosts, must_divide=True)
-    batch = ghosts.number * (2 if by_size else 4)
+    batch = ghosts.number * (2 if ghosts.split in BY_SIZE else 4)
     return probe.driven(probe_batch=batch), ghosts
 
 
