@@ -33,10 +33,10 @@ def run(options: Namespace) -> tuple[Results, list[str]]:
         if place[0] == 0:
             folder.invalidate(options.out)
         audit = _audit(options, place)
+    if place[0]:  # if this one exited red, torchrun would stop the first before it has reported
+        return Results(verdict="conforms"), []
     existing = options.known if options.known and options.known.exists() else None
     results, accepted = results_for(audit, options.model, existing), []
-    if place[0]:
-        return Results(verdict="conforms") if options.accept else results, []
     try:
         if options.accept:
             count = known.accept(options.known, results.audits[0])
