@@ -56,6 +56,13 @@ def test_either_order_is_found(pair):
     }
 
 
+def test_what_torch_reads_from_stray_memory_is_not_blamed_on_the_caller():
+    litter = [torch.full((size % 63 + 1,), 1e3) for size in range(5000)]
+    del litter[::2]
+    kernels = Subject.from_kernels(aten.native_batch_norm, aten.native_batch_norm_backward)
+    assert with_status(diagnose(kernels, claims=["state_layout"])) == set()
+
+
 @pytest.mark.slow
 def test_torchs_own_kernels_have_only_torchs_faults():
     subject = diagnose(

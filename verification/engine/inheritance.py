@@ -1,5 +1,6 @@
 """Decide whether a failure is a fault of stock torch's, which the layer has by calling torch."""
 
+import os
 from dataclasses import replace
 from functools import cache
 
@@ -61,14 +62,20 @@ class Inheritance:
         stock = Checker(_stock(self.device), checker.execution, checker.seed, checker.bound)
         if symptom.claim and not applicable(symptom.claim, stock, [case])[0]:
             return False
-        if quantity not in stock.run(body, case).failures:
+        # Torch's listed misreadings of memory give other numbers each time, at times right ones.
+        entries = _stock_entries(self.device, torch.__version__)
+        is_listed = symptom.level == "maths" and any(e.covering(symptom) for e in entries)
+        if not is_listed and quantity not in stock.run(body, case).failures:
             return False
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs each start and stop
         with torch.autograd.profiler.profile() as profile:
             own = checker.run(body, case).failures.get(quantity)
         # A layer that makes torch's mistake in its own code is itself to blame.
         names = (event.name() for event in profile.kineto_results.events())
         if not any(name.startswith("aten::") and "batch_norm" in name for name in names):
             return False
+        if is_listed:
+            return True
         formula, roles = checker.discovery.formula, checker.driver.roles
         stock.discovery, stock.driver = (
             checker.discovery,
