@@ -54,6 +54,14 @@ def test_the_tutorials_statements_stand_behind_claims():
     assert covered == set(range(1, 24)) - {22}
 
 
+def test_a_wrong_number_does_not_hide_a_kept_graph():
+    class Both(faulty_numerics.OnePass, faulty_state.KeepsGraph):
+        pass
+
+    claims = ["large_offsets_do_not_cancel", "statistics_keep_no_graph"]
+    assert sorted(findings(diagnose(Both, claims=claims))) == claims
+
+
 def test_two_faults_are_two_findings():
     class Both(
         faulty_numerics.OnePass, faulty_state.UnsavedVariance, faulty_backward.ViewsItsInput

@@ -37,7 +37,7 @@ def check_zoo(on_stand_in, names, *words):
 @pytest.mark.slow
 def test_the_first_run_on_a_new_device_is_green_and_says_what_nobody_has_reviewed(on_stand_in):
     run = on_stand_in("check", "--device", "fake")
-    assert run.status == 0 and "not yet reviewed: Autocast changes the result" in run.out
+    assert run.status == 0 and "not yet reviewed: Half precision loses more" in run.out
     assert statuses(run, "custom", "fake") == {"passed", "not_applicable"}
     assert "unreviewed" in statuses(run, "torch", "fake")
     held = [s for s in run.results["statements"] if s.get("status") == "passed"]

@@ -10,7 +10,7 @@ from verification.reference.cases import SMALL, Case, each_rank, in_eval
 from verification.reference.conventions import STATISTICS
 from verification.reference.oracle import Expected
 from verification.reference.precision import WIDE
-from verification.reference.stages import RUNNING_STATISTICS
+from verification.reference.stages import GRAPH, RUNNING_STATISTICS
 from verification.subjects.discover.features import (
     BATCH_STATISTICS,
     COUNTER,
@@ -229,4 +229,4 @@ def statistics_keep_no_graph(checker: Checker, case: Case) -> None:
     for role in STATISTICS:
         tensor = pair.torch.find(role) if role in pair.layer.roles else None
         attached = isinstance(tensor, torch.Tensor) and tensor.grad_fn is not None
-        checker.require(not attached, role, f"{role} has a grad_fn after a training step")
+        checker.require(not attached, role, f"{role} has a grad_fn after a training step", GRAPH)

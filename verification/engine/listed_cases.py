@@ -16,6 +16,7 @@ from verification.engine.search import Lead, Source
 from verification.harness.applicability import applicable
 from verification.harness.claim import PLAIN, Claim
 from verification.reference.cases import Case
+from verification.reference.precision import HALF
 from verification.reference.stages import DTYPE, NUMBERS, spoils
 from verification.reference.sweep.factors import Facts, Scenario, family_of
 from verification.reference.sweep.names import case_named
@@ -93,8 +94,9 @@ def _listing(entries: list[Entry], claim: Claim, source: Source) -> Entry | None
 
 def _was_checked_then(lab: Lab, claim: Claim, source: Source) -> bool:
     """Then the file would list it, had it failed."""
-    case = source.scenario.case
-    same_dtype = source.scenario.dtype == lab.dtypes[0] or claim.level == "accuracy"
+    case, dtype = source.scenario.case, source.scenario.dtype
+    # In any other dtype, only some of the cases were run.
+    same_dtype = dtype == lab.dtypes[0] or (claim.level == "accuracy" and dtype in HALF)
     same_quantity = not claim.is_scenario or source.failure.quantity in (*NUMBERS, "forward")
     return case.data.kind != "tame" and same_dtype and same_quantity and not claim.random
 

@@ -5,6 +5,7 @@ EVAL_OUTPUT = "eval output"
 RUNNING_STATISTICS = "running statistics"
 TRAINING_GRADIENTS = "training gradients"
 EVAL_GRADIENTS = "eval gradients"
+GRAPH = "autograd graph"  # no wrong number can spoil it
 
 ALL_GRADIENTS = (TRAINING_GRADIENTS, EVAL_GRADIENTS)
 ALL_EVAL = (EVAL_OUTPUT, EVAL_GRADIENTS)

@@ -7,6 +7,7 @@ from verification.reference.stages import (
     DOWNSTREAM,
     FOREIGN_ORIGIN,
     GRADIENTS,
+    GRAPH,
     NUMBERS,
     dwarfs,
     spoils,
@@ -82,6 +83,8 @@ def _explains(cause: Sighting, effect: Sighting) -> bool:
         )
         return same_claim or not _names(effect).isdisjoint(cause.claim.explains)
     if second.own_steps:
+        if first.kind == "raised" and (second.kind == "not_finite" or _raise_apart(first, second)):
+            return False
         its_subject = not set(cause.claim.about).isdisjoint(names_in(first.trigger))
         named = not {effect.claim.name, effect.claim.topic}.isdisjoint(cause.claim.explains)
         return (its_subject and named) or _shows_in_the_steps(first, effect)
@@ -90,6 +93,10 @@ def _explains(cause: Sighting, effect: Sighting) -> bool:
     if "raised" in (first.kind, second.kind) and first.wrong[0] != second.wrong[0]:
         return False
     return not first.origin and _is_the_same_slip(first, second)
+
+
+def _raise_apart(first: Fault, second: Fault) -> bool:
+    return second.origin not in ("", FOREIGN_ORIGIN, first.origin)
 
 
 def _names(sighting: Sighting) -> set[str]:
@@ -109,9 +116,8 @@ def _shows_in_the_steps(cause: Fault, effect: Sighting) -> bool:
         return True
     if fault.origin not in ("", FOREIGN_ORIGIN) or (cause.level != "maths" and fault.size):
         return False
-    if not (
-        fault.stage in DOWNSTREAM.get(cause.stage, ()) or spoils(cause.wrong[0], fault.wrong[0])
-    ):
+    spoilt = fault.stage != GRAPH and spoils(cause.wrong[0], fault.wrong[0])
+    if not (spoilt or fault.stage in DOWNSTREAM.get(cause.stage, ())):
         return False
     if effect.claim.level == "convention":  # where nothing fits, the measuring met the fault
         return cause.level == "maths"
@@ -132,9 +138,7 @@ def _is_the_same_slip(first: Fault, second: Fault) -> bool:
     in_backward = all(fault.wrong[0] in GRADIENTS for fault in (first, second))
     if in_backward and special and special == {t for t in second.trigger if _family(t) != "mode"}:
         return True
-    sized = [[text for text in f.trigger if condition(text).name in SIZES] for f in (first, second)]
-    apart = set(first.trigger) ^ set(second.trigger)
-    if first.wrong[0] == second.wrong[0] and all(sized) and apart <= {*sized[0], *sized[1]}:
+    if first.wrong[0] == second.wrong[0] and _differ_in_size_alone(first, second):
         return True  # one rule about sizes seldom takes in all that fails
     if first.level not in ("maths", second.level) or not spoils(first.wrong[0], second.wrong[0]):
         return False
@@ -147,6 +151,20 @@ def _is_the_same_slip(first: Fault, second: Fault) -> bool:
     )
     related = own & other and own - {"size"} == other - {"size"} and len(own - {"size"}) <= 1
     return first.wrong[0] == second.wrong[0] and bool(related) and own <= RELATED
+
+
+def _differ_in_size_alone(first: Fault, second: Fault) -> bool:
+    sized = [{text for text in f.trigger if condition(text).name in SIZES} for f in (first, second)]
+    if not all(sized):
+        return False
+    if set(first.trigger) ^ set(second.trigger) <= sized[0] | sized[1]:
+        return True
+    # The last axis has another name in another rank.
+    own, other = (
+        [text for text in f.trigger if condition(text).name not in (*SIZES, "rank", "dtype")]
+        for f in (first, second)
+    )
+    return bool(own) and names_in(own) == names_in(other) and holds(own, second.facts)
 
 
 def refines(narrow: Fault, wide: Fault) -> bool:
