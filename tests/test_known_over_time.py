@@ -8,7 +8,7 @@ import pytest
 
 from tests.conftest import ROOT
 from tests.diagnosis import diagnose, run_of
-from tests.zoo import faulty_backward, faulty_numerics, faulty_state, wild
+from tests.zoo import faulty_backward, faulty_forward, faulty_numerics, faulty_state, wild
 from tests.zoo.base import Plain
 from verification.engine.known.accept import accept
 from verification.results.merge import merge
@@ -108,6 +108,7 @@ def test_a_finding_is_one_short_entry_that_holds_on_other_seeds(folder, layer):
             faulty_backward.IgnoresWeightStride,
         ),
         *(faulty_backward.SkipsSumsThatDxNeeds, faulty_state.CachesBessel, wild.Nhwc),
+        *(faulty_forward.InPlaceInEval, faulty_forward.AddsEpsTwice, faulty_backward.DetachedMean),
     ],
 )
 def test_a_file_that_the_first_release_wrote_keeps_its_layer_green(layer):

@@ -18,7 +18,7 @@ from verification.harness.claim import PLAIN, Claim
 from verification.reference.cases import Case
 from verification.reference.precision import HALF
 from verification.reference.stages import DTYPE, NUMBERS, spoils
-from verification.reference.sweep.factors import Facts, Scenario, family_of
+from verification.reference.sweep.factors import SIZES, Facts, Scenario, family_of
 from verification.reference.sweep.names import case_named
 from verification.reference.sweep.triggers import holds, names_in
 
@@ -60,7 +60,8 @@ def covering(lab: Lab, claim: Claim, lead: Lead) -> Entry | None:
         if entries
         else []
     )
-    if not entries or any(_was_checked_then(lab, claim, source) for source in unlisted):
+    missing = [source for source in unlisted if _was_checked_then(lab, claim, source)]
+    if not entries or (missing and not _are_further_sizes(claim, lead, missing)):
         return None
     if lead.example.claim:
         own = (entry for entry in entries if entry.claim == claim.name)
@@ -101,6 +102,15 @@ def _was_checked_then(lab: Lab, claim: Claim, source: Source) -> bool:
     return case.data.kind != "tame" and same_dtype and same_quantity and not claim.random
 
 
+def _are_further_sizes(claim: Claim, lead: Lead, missing: list[Source]) -> bool:
+    """Since then the ladders of sizes have got tighter bounds, and the usual images."""
+    if any(source.scenario.case.data.kind != "summable" for source in missing):
+        return False
+    is_about_size = not set(SIZES).isdisjoint(names_in(lead.trigger))
+    are_few = 2 * len(missing) < len(lead.sources)
+    return are_few and (claim.name == "any_image_size" or not is_about_size)
+
+
 def _instances(lab: Lab, entry: Entry, lead: Lead) -> Iterator[Facts]:
     """The circumstances of those listed failures that the fault accounts for."""
     example, claim = lead.example, CATALOGUE.get(entry.claim)
@@ -115,6 +125,8 @@ def _instances(lab: Lab, entry: Entry, lead: Lead) -> Iterator[Facts]:
             continue
         own = example.failure.quantity
         related = spoils(own, quantity) or fnmatchcase(own, quantity) or kind == "raised"
+        # On hard data, a slip too small to show in the output can show in what follows from it.
+        related |= "data" in names_in(lead.trigger) and spoils(quantity, own)
         if related or (
             own not in NUMBERS and (own != DTYPE or "dtype" in quantity) and own in claim.about
         ):
@@ -142,6 +154,8 @@ def _listed(lab: Lab, entry: Entry, claim: Claim) -> Iterator[tuple[Case, str, s
             elif case := case_named(name):
                 for words, changes in OLD_WORDS.items():
                     case = case.but(**changes) if f" {words} " in f"{name} " else case
+                if claim.name == "input_layout_in_forward":  # which ran under no_grad then
+                    yield case.but(grad_mode="no_grad"), quantity, kind
                 needs_none = claim.name.startswith(("mode_", "untracked")) and "needs" not in name
                 yield case.but(frozen=(*case.frozen, *["input"] * needs_none)), quantity, kind
 
