@@ -64,7 +64,7 @@ class Inheritance:
             return False
         # Torch's listed misreadings of memory give other numbers each time, at times right ones.
         entries = _stock_entries(self.device, torch.__version__)
-        is_listed = symptom.level == "maths" and any(e.covering(symptom) for e in entries)
+        is_listed = any((s := e.covering(symptom)) and s.level == "maths" for e in entries)
         if not is_listed and quantity not in stock.run(body, case).failures:
             return False
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs each start and stop
