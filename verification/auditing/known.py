@@ -12,6 +12,7 @@ from verification.common.errors import UsageError
 from verification.engine.known.accept import add_entries
 from verification.engine.known.document import choice, is_meant, is_of_a_model, lowered, tables_in
 from verification.results.audits import Audit, AuditFinding
+from verification.results.records import Results
 
 KEYS = "subject", "cause", "layers", "reason", "size"
 GROWTH = 2
@@ -60,5 +61,5 @@ def accept(path: Path, audit: Audit) -> int:
         for f in audit.findings
         if f.fails_the_gate
     ]
-    add_entries(path, tables, [])
+    add_entries(path, tables, Results())
     return len(tables)

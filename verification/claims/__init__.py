@@ -22,6 +22,7 @@ TOPICS = (
     "consequences",
     "history",
     "combinations",
+    "transformations",
     "capabilities",
 )
 

@@ -5,6 +5,7 @@ from verification.harness.claim import FIELD, MATHS, ONE, Topic
 from verification.harness.provisos import Proviso
 from verification.reference.cases import Case
 from verification.reference.precision import PRECISIONS
+from verification.reference.stages import CAPABILITIES
 from verification.subjects.drive.constructor import STAND_INS
 
 topic = Topic(
@@ -21,7 +22,8 @@ topic = Topic(
             "nothing is pinned for it; --accept pins what it takes",
         )
     ],
-    fault="It has lost a rank, dtype, option or variant",
+    about=[CAPABILITIES],
+    fault="It has lost a rank, dtype, option, variant or transformation",
     fix="Restore it. If the loss is meant, --accept pins what it takes now.",
 )
 def capabilities_are_kept(checker: Checker, case: Case) -> None:
@@ -38,7 +40,7 @@ def capabilities_are_kept(checker: Checker, case: Case) -> None:
         lost += (
             [f"rank {rank} in {dtype}" for rank in ranks if rank not in taken] if taken else [dtype]
         )
-    checker.require(not lost, "capabilities", f"it has lost {', '.join(lost)}")
+    checker.require(not lost, CAPABILITIES, f"it has lost {', '.join(lost)}")
 
 
 def _declared(checker: Checker) -> list[str]:

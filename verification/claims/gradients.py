@@ -226,6 +226,7 @@ def backward_keeps_the_statistics_of_its_forward(checker: Checker, case: Case) -
     needs=[SECOND_ORDER],
     provided=[DIFFERENTIABLE],
     rarity=2,
+    explains=["derivatives_agree_in_every_mode"],
     fault="Second-order gradients are wrong or missing",
     effect="Gradient penalties and meta-learning go wrong.",
     fix="When backward runs with grad mode on, recompute the statistics from the saved input "

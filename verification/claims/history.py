@@ -95,7 +95,7 @@ def _live(events: list[Event], lived: list[Event], checker: Checker, case: Case)
 
 def _outcome(events: list[Event], checker: Checker, case: Case) -> tuple[Score, list[Event]]:
     lived: list[Event] = []
-    return copy.copy(checker).run(partial(_live, events, lived), case), lived
+    return checker.fresh().run(partial(_live, events, lived), case), lived
 
 
 @topic.claim(

@@ -10,6 +10,7 @@ from verification.common.errors import UsageError
 from verification.common.version import VERSION
 from verification.reference.conventions import CONVENTIONS
 from verification.reference.precision import ALL
+from verification.reference.transformations import UNDER
 from verification.results.request import LEVELS
 
 EXIT_STATUSES = """exit status:
@@ -114,6 +115,22 @@ def parser() -> argparse.ArgumentParser:
         "--strict",
         action="store_true",
         help="fixed, inherited and unreviewed deviations fail the gate too",
+    )
+    add(
+        "--under",
+        action="append",
+        default=[],
+        type=str.lower,
+        choices=(*UNDER, "all"),
+        metavar="T",
+        help=f"also check it under {', '.join(UNDER)}, or all; repeatable",
+    )
+    add(
+        "--processes",
+        type=at_least(1),
+        default=0,
+        metavar="N",
+        help="also split each batch over N processes (default: 2, if it calls collectives)",
     )
     add("--thorough", action="store_true", help="every case in every dtype, and a deeper sweep")
     add(

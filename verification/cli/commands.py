@@ -88,6 +88,8 @@ def _request(options: Namespace) -> Request:
         thorough=options.thorough,
         threads=options.threads,
         seed=options.seed,
+        under=options.under,
+        processes=options.processes,
     )
 
 

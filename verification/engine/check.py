@@ -6,10 +6,13 @@ from fnmatch import fnmatchcase
 from msgspec.structs import replace
 
 from verification.claims.identity import is_a_batch_norm
+from verification.engine import transformed
 from verification.engine.judge import judge
+from verification.engine.lab import Lab
 from verification.engine.search import Search
 from verification.engine.sweep import sweep_cases
 from verification.engine.task import Task
+from verification.engine.transformed_search import TransformedSearch
 from verification.harness.applicability import applicable
 from verification.harness.claim import Claim
 from verification.reference.cases import Case
@@ -24,6 +27,7 @@ from verification.subjects.discover.discovery import Discovery
 class Check(Task[CheckResult]):
     claim: Claim
     stands_for_all: bool = False  # the claim's other dtypes are left to the sweep
+    is_asked_for: bool = True  # if not, it runs only for a subject that needs it
 
     @property
     def step(self) -> Step:
@@ -39,20 +43,44 @@ class Check(Task[CheckResult]):
             status="not_run",
             ratio=None,
             reason=self.why_not_yet,
-            required=self.required,
+            required=self.required and self.is_asked_for,
+            under=self.execution.under,
+            processes=self.execution.processes,
         )
+
+    def is_needed(self) -> bool:
+        if self.is_asked_for:
+            return True
+        if self.loaded.why_not_on(self.device):
+            return False
+        discovery = self.loaded.discovery(self.device)
+        return (
+            discovery.compiles
+            if self.execution.under
+            else discovery.synchronises or bool(self._pinned)
+        )
+
+    @property
+    def _pinned(self) -> list[str]:
+        pin = self.loaded.pins.get(self.device.name)
+        return pin.under.get(self.execution.transformation, []) if pin else []
 
     def execute(self, discovery: Discovery, planned: CheckResult) -> CheckResult:
         request, claim, dtype = self.loaded.request, self.claim, self.execution.dtype
+        if not self.is_needed():
+            return replace(planned, status="not_applicable", reason="it was not asked for")
+        planned = replace(planned, required=True)
         if discovery.no_batch_norm and claim is not is_a_batch_norm:
             return replace(planned, reason=f"it is not a BatchNorm: {discovery.no_batch_norm}")
         if self.stands_for_all and not discovery.takes(PRECISIONS[dtype]):
             dtype = discovery.probe.precision.name
         lab = self.loaded.lab(self.device)
         checker = lab.checker(dtype, claim.bound)
+        if self.execution.route:
+            return self._transformed(lab, replace(planned, dtype=dtype))
         given = sweep_cases(checker, request) if claim.sweeps else None
         cases, why_none = applicable(claim, checker, given)
-        if not (cases := list(filter(self._is_asked_for, cases))):
+        if not (cases := list(filter(self._is_selected, cases))):
             return replace(planned, status="not_applicable", reason=why_none)
         search, ran = Search(lab, claim), replace(planned, dtype=dtype, cases=len(cases))
         maths_only = claim.sweeps and "accuracy" not in (request.levels or ["accuracy"])
@@ -61,5 +89,27 @@ class Check(Task[CheckResult]):
             search.run(scenario.softened() if maths_only else scenario)
         return judge(search, cases, self.loaded, ran)
 
-    def _is_asked_for(self, case: Case) -> bool:
+    def _transformed(self, lab: Lab, planned: CheckResult) -> CheckResult:
+        request, claim, execution = self.loaded.request, self.claim, self.execution
+        bound = "maths" if claim.sweeps else claim.bound
+        checker, cases = lab.checker(planned.dtype, bound), list[Case]()
+        if not (why_none := transformed.why_not_under(lab.discovery, execution)):
+            given = transformed.cases_under(claim, checker, execution, request)
+            taken, why_none = applicable(claim, checker, given)
+            order = {case.name: index for index, case in enumerate(given)}  # the plainest first
+            cases = sorted(filter(self._is_selected, taken), key=lambda c: order.get(c.name, 0))
+        if not cases:
+            return replace(planned, status="not_applicable", reason=why_none)
+        ways = transformed.ways_under(execution.transformation, lab.discovery, request)
+        search = TransformedSearch(lab, claim, execution, ways, self._pinned)
+        for case in cases:
+            search.run(Scenario(case, planned.dtype, bound))
+        refused = len(search.refused)
+        ran = replace(planned, cases=len(cases) - refused, refused=refused, takes=search.takes)
+        if not (ran.cases or search.leads):
+            return replace(ran, status="not_applicable", reason=f"refused: {search.refused[0]}")
+        result = judge(search, cases, self.loaded, ran)
+        return replace(result, remark=lab.remarks.get(claim.body, ""))
+
+    def _is_selected(self, case: Case) -> bool:
         return any(fnmatchcase(case.name, glob) for glob in self.loaded.request.cases or ["*"])

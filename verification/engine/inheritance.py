@@ -18,6 +18,7 @@ from verification.harness.score import Failure
 from verification.reference.cases.layouts import LAYOUTS, strides_for
 from verification.reference.conventions import CONVENTIONS
 from verification.reference.sweep.factors import Scenario
+from verification.reference.transformations import OWN
 from verification.subjects import bundled
 from verification.subjects.discover.discovery import Discovery, discover
 from verification.subjects.drive.device import Device
@@ -34,6 +35,8 @@ class Inheritance:
         if symptom.level == "convention":  # torch's own convention is no fault
             return False
         body = symptom.claim.body if symptom.claim else expect_scenario
+        if symptom.scenario.case.under:
+            return _is_the_tools(symptom, body, checker, self.device)
         if (key := (symptom.scenario, body)) not in self._cures:
             with SoundKernel() as kernel:
                 self._cures[key] = set(checker.run(body, symptom.scenario.case).failures), kernel
@@ -49,7 +52,8 @@ class Inheritance:
         """Which of torch's listed faults it is."""
         body = symptom.claim.body if symptom.claim else expect_scenario
         candidates = [symptom]
-        if given := self._cures[symptom.scenario, body][1].given:  # a wrapper may reshape first
+        cure = self._cures.get((symptom.scenario, body))
+        if given := cure and cure[1].given:  # a wrapper may reshape first
             shape, strides = given
             layout = next((n for n in LAYOUTS if strides_for(shape, n) == strides), "sliced")
             inner = symptom.scenario.but(shape=shape, x_layout=layout)
@@ -76,21 +80,35 @@ class Inheritance:
             return False
         if is_listed:
             return True
-        formula, roles = checker.discovery.formula, checker.driver.roles
-        stock.discovery, stock.driver = (
-            checker.discovery,
-            replace(
-                stock.driver,
-                defaults={"eps": formula.eps, "momentum": formula.momentum},
-                roles={role: path for role, path in stock.driver.roles.items() if role in roles},
-            ),
-        )
+        stock = _stock_in_place_of(checker, self.device)
         theirs = stock.run(body, case).failures.get(quantity)
         if own is None or theirs is None or _agree(own, theirs):
             return own is None or theirs is not None
         # Where torch reads stray memory, not even it gives the same numbers twice.
         again = stock.run(body, case).failures.get(quantity)
         return again is None or not _agree(theirs, again)
+
+
+def _is_the_tools(symptom: Symptom, body: Body, checker: Checker, device: str) -> bool:
+    """The transformation does the same to torch's own layer, whichever kernel this one calls."""
+    case, quantity = symptom.scenario.case, symptom.failure.quantity
+    if case.processes > 1 or case.way == OWN:
+        return False
+    theirs = _stock_in_place_of(checker, device).run(body, case).failures.get(quantity)
+    own = theirs and checker.run(body, case).failures.get(quantity)
+    return bool(own and theirs and _agree(own, theirs))
+
+
+def _stock_in_place_of(checker: Checker, device: str) -> Checker:
+    """torch's layer with the subject's settings, judged as the subject is."""
+    stock, formula, roles = checker.fresh(), checker.discovery.formula, checker.driver.roles
+    driver = _stock(device).probe.driver
+    stock.driver = replace(
+        driver,
+        defaults={"eps": formula.eps, "momentum": formula.momentum},
+        roles={role: path for role, path in driver.roles.items() if role in roles},
+    )
+    return stock
 
 
 @cache

@@ -43,10 +43,11 @@ def judge(
     if leads:
         result = _with_faults(result, leads, claim, lab, loaded)
     if result.status in ("passed", "known") and not loaded.request.cases:
-        stale = [e for e in lab.entries if e.found_by == (claim.name, result.dtype)]
+        under = result.execution.transformation
+        stale = [e for e in lab.entries if e.found_by == (claim.name, result.dtype, under)]
         stale = [entry for entry in stale if all(lead.entry is not entry for lead in leads)]
         if stale := stale + (
-            [] if leads else listed_cases.expecting(lab, claim, result.dtype, cases)
+            [] if leads or under else listed_cases.expecting(lab, claim, result.dtype, cases)
         ):
             return replace(result, status="fixed", reason=stale[0].reason)
     return result
@@ -56,8 +57,8 @@ def _observed_trigger(lead: Lead, claim: Claim, cases: Sequence[Case], lab: Lab)
     """For a fault that takes a claim's own steps: what sets its failing cases apart."""
     failing = [symptom.scenario for symptom in lead.symptoms]
     everywhere = [Scenario(case, failing[0].dtype).facts for case in cases]
-    conditions = []
-    for name in () if claim.random else ("mode", "affine", "track_running_stats", "case"):
+    conditions = [Condition("under", "=", (under,)) for under in [failing[0].case.under] if under]
+    for name in () if claim.random else ("way", "mode", "affine", "track_running_stats", "case"):
         levels = distinct(scenario.facts.level(name) for scenario in failing)
         found = Condition(name, "=", tuple(levels))
         if not all(map(found.holds, everywhere)):
@@ -68,7 +69,8 @@ def _observed_trigger(lead: Lead, claim: Claim, cases: Sequence[Case], lab: Lab)
 
 
 def _settle_status(lead: Lead, claim: Claim, lab: Lab, loaded: LoadedSubject) -> None:
-    if lead.status != "known" and (entry := listed_cases.covering(lab, claim, lead)):
+    is_plain = not lead.example.scenario.case.under
+    if lead.status != "known" and is_plain and (entry := listed_cases.covering(lab, claim, lead)):
         lead.status, lead.reason = "known", entry.reason
     elif lead.status == "inherited" and loaded.subject.reviewed is None:
         unlisted = f"torch's own kernel is wrong here, on {lab.device}."
@@ -115,7 +117,7 @@ def _with_faults(
 
 def _fault(lead: Lead, claim: Claim, lab: Lab, loaded: LoadedSubject) -> Fault:
     example, scenario = lead.example, lead.example.scenario
-    where: tuple[str, str, str | None]
+    where: tuple[str, Scenario, str | None]
     named = case_named(scenario.case.name)
     if (
         not example.claim
@@ -123,10 +125,13 @@ def _fault(lead: Lead, claim: Claim, lab: Lab, loaded: LoadedSubject) -> Fault:
         and named.name == scenario.case.name
         and scenario.case.data.kind == "tame"
     ):
-        where = SWEEP, scenario.dtype, scenario.case.name
+        where = SWEEP, scenario, scenario.case.name
     else:  # the case has data or steps that only its own claim can give it
         source = lead.sources[0].scenario
-        where = claim.name, source.dtype, None if claim.cases is PLAIN else source.case.name
+        is_only = claim.cases is PLAIN and not source.case.under
+        where = claim.name, source, None if is_only else source.case.name
+    under, processes = where[1].case.under, where[1].case.processes
+    execution = Execution(lab.device, where[1].dtype, under * (processes == 1), processes)
     sizes = [size for s in (example, *lead.symptoms) if (size := s.steady_size) is not None]
     return Fault(
         status=lead.status,
@@ -144,9 +149,7 @@ def _fault(lead: Lead, claim: Claim, lab: Lab, loaded: LoadedSubject) -> Fault:
         case=scenario.case.name,
         facts=scenario.facts,
         message=example.failure.message,
-        rerun=loaded.request.rerun(
-            loaded.target, where[0], Execution(lab.device, where[1]), where[2]
-        ),
+        rerun=loaded.request.rerun(loaded.target, where[0], execution, where[2]),
         script=reproduction.script(lab, example, loaded.target),
     )
 

@@ -7,7 +7,7 @@ from functools import cached_property
 from verification.engine.inheritance import Inheritance
 from verification.engine.known.entries import Entry
 from verification.engine.symptom import Symptom
-from verification.harness.checker import Checker
+from verification.harness.checker import Body, Checker
 from verification.harness.claim import Claim
 from verification.harness.fitting import fitted, is_affordable
 from verification.harness.scenario import expect_scenario
@@ -39,6 +39,8 @@ class Lab:
         self.discovery, self.device, self.seed = discovery, device, seed
         self.entries, self.on_case = entries, on_case
         self.inheritance = Inheritance(device)
+        self.refusals: dict[tuple[Scenario, Body], str] = {}  # by transformations
+        self.remarks: dict[Body, str] = {}
         self._outcomes: dict[Scenario, Outcome] = {}
 
     @cached_property
@@ -68,6 +70,8 @@ class Lab:
         self.on_case(f"{scenario.case.name}, {scenario.dtype}")
         body = claim.body if claim else expect_scenario
         score = self.checker(scenario.dtype, scenario.bound).run(body, scenario.case)
+        self.refusals |= {(scenario, body): score.refusal} if score.refusal else {}
+        self.remarks |= {body: score.remark} if score.remark else {}
         if score.failures and Device(self.device).breakdown():
             raise BrokenDevice(list(score.failures.values())[-1].message)
         return score

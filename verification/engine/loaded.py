@@ -1,7 +1,7 @@
 """A subject within one run: loaded on first use, and discovered once on each device."""
 
-from collections.abc import Callable, Collection
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -16,6 +16,7 @@ from verification.engine.known import entries
 from verification.engine.known.document import is_meant
 from verification.engine.known.pins import Pin, load_pins
 from verification.engine.lab import Lab
+from verification.engine.selection import sweeps_in_full
 from verification.reference.conventions import CONVENTIONS
 from verification.reference.precision import PRECISIONS
 from verification.results.execution import Execution
@@ -29,6 +30,7 @@ from verification.subjects.discover.doubts import doubts_about
 from verification.subjects.drive.adapter import is_adapter
 from verification.subjects.drive.device import CPU, Device, devices_for
 from verification.subjects.drive.global_state import controlled
+from verification.subjects.processes.collectives import group_of_one
 from verification.subjects.subject import Subject
 
 
@@ -102,6 +104,13 @@ class LoadedSubject:
             )
         return self._labs[device]
 
+    @contextmanager
+    def conditions(self, device: Device) -> Iterator[None]:
+        """Around anything that runs its code there, once it is discovered."""
+        group = group_of_one() if self.discovery(device).needs_group else nullcontext()
+        with controlled(self.request.threads, device), group:
+            yield
+
     def why_not_on(self, device: Device) -> str:
         """Why no claim applies on this device, if none does."""
         if excluded := self._excluded_from(device):
@@ -158,6 +167,7 @@ class LoadedSubject:
                     on_cpu=on_cpu if isinstance(on_cpu, Discovery) else None,
                     fatal=[e.dtype for e in self._fatal if e.device == device.name],
                     demanded=self.request.dtypes,
+                    stays_compiled=found.compiles and not sweeps_in_full(self.request),
                     pinned=Capabilities(pin.ranks, pin.options) if pin else None,
                 )
             except CannotDrive as error:
@@ -167,7 +177,7 @@ class LoadedSubject:
         return self._attempts[device]
 
     def _doubts(self, discovery: Discovery, device: Device) -> list[str]:
-        with controlled(self.request.threads, device):
+        with self.conditions(device):
             return doubts_about(discovery)
 
     def describe(self, execution: Execution | None = None) -> SubjectResult:
@@ -181,7 +191,7 @@ class LoadedSubject:
             return described
         discovery, ranks = self.discovery(device), {}
         if execution.dtype and not discovery.no_batch_norm:
-            with controlled(self.request.threads, device):
+            with self.conditions(device):
                 ranks[execution.dtype] = discovery.ranks(PRECISIONS[execution.dtype])[0]
         lacks = features.summary(discovery.lacks)
         behaviour = Behaviour(
@@ -191,6 +201,7 @@ class LoadedSubject:
             lacks,
             discovery.options,
             self._doubts(discovery, device),
+            discovery.compiles,
         )
         return described.with_devices({device.name: behaviour})
 

@@ -1,35 +1,18 @@
 """Which checks and statements a request asks for."""
 
-from fnmatch import fnmatchcase
+from msgspec.structs import replace
 
-from verification.claims import CATALOGUE
 from verification.claims.tutorial import STATEMENTS
-from verification.common.errors import UsageError, did_you_mean
+from verification.common.errors import UsageError
 from verification.engine.check import Check
 from verification.engine.loaded import LoadedSubject
+from verification.engine.selection import selected_claims, sweeps_in_full
 from verification.engine.statements import StatementTest
-from verification.harness.claim import Claim
+from verification.engine.transformed import dtypes_under, runs_under
 from verification.reference.precision import ALL
 from verification.results.execution import Execution
-from verification.results.request import Request
+from verification.results.request import BUNDLED, Request
 from verification.subjects.drive.device import devices_for
-
-
-def selected_claims(request: Request) -> list[Claim]:
-    patterns = [pattern.lower() for pattern in request.claims]
-    for pattern in patterns:
-        if not any(fnmatchcase(name, pattern) for name in CATALOGUE):
-            raise UsageError(f"no claim matches {pattern!r}{did_you_mean(pattern, CATALOGUE, 0)}")
-    return [
-        claim
-        for claim in CATALOGUE.values()
-        if any(fnmatchcase(claim.name, pattern) for pattern in patterns or ["*"])
-        and (
-            not request.levels
-            or claim.level in request.levels
-            or (claim.sweeps and "accuracy" in request.levels)
-        )
-    ]
 
 
 def checks_for(subjects: list[LoadedSubject], request: Request) -> list[Check]:
@@ -40,7 +23,7 @@ def checks_for(subjects: list[LoadedSubject], request: Request) -> list[Check]:
     sweeps = any(claim.sweeps for claim in claims)
     economy = sweeps and not (request.thorough or request.dtypes or request.cases)
     checks = []
-    for claim in claims:
+    for claim in (claim for claim in claims if not claim.under):
         own = [name for name in dtypes if name in (claim.dtypes or ALL)]
         once = not claim.dtypes or (claim.swept and economy)
         checks += [
@@ -49,9 +32,34 @@ def checks_for(subjects: list[LoadedSubject], request: Request) -> list[Check]:
             for device in devices
             for subject in subjects
         ]
-    if not checks:
-        raise UsageError("no claim has that combination of name, level and dtype")
+    checks += [
+        Check(subject, replace(execution, device=device.name, dtype=dtype), claim, once, asked)
+        for subject in subjects
+        for execution, asked in _routes(subject, request)
+        for claim in claims
+        if runs_under(claim, execution.transformation)
+        for index, dtype in enumerate(dtypes_under(claim, execution.transformation, request))
+        for once in [index == 0 and not (request.dtypes or request.thorough)]
+        for device in devices
+        if device.is_here or (asked and request.devices)
+    ]
+    if not any(check.is_asked_for for check in checks):
+        advice = "; some need --under or --processes" * any(claim.under for claim in claims)
+        raise UsageError(f"no claim has that combination of name, level and dtype{advice}")
     return checks
+
+
+def _routes(subject: LoadedSubject, request: Request) -> list[tuple[Execution, bool]]:
+    """Each transformation, and whether it was asked for. Some subjects need one unasked."""
+    routes = {Execution("", under=under): True for under in request.under}
+    if request.processes > 1:
+        routes[Execution("", processes=request.processes)] = True
+    if subject.target not in BUNDLED:
+        if sweeps_in_full(request):
+            routes.setdefault(Execution("", under="compile"), False)
+        if not request.processes:
+            routes[Execution("", processes=2)] = False
+    return list(routes.items())
 
 
 def statements_for(subjects: list[LoadedSubject], request: Request) -> list[StatementTest]:

@@ -16,6 +16,7 @@ from verification.harness.scenario import earlier_case
 from verification.harness.score import Failure
 from verification.reference.cases import Case
 from verification.reference.precision import Array
+from verification.reference.transformations import OWN
 from verification.subjects import bundled
 from verification.subjects.drive.placement import Placed, strided
 from verification.subjects.functions.function import Function
@@ -42,6 +43,8 @@ class Unscriptable(Exception):
 def script(lab: Lab, symptom: Symptom, target: str) -> str | None:
     """The failure is met once more, this time for its steps."""
     scenario = symptom.scenario
+    if symptom.failure.kind == "raised" or (scenario.case.under and scenario.case.way != OWN):
+        return None
     failure = lab.score(scenario, symptom.claim).failures.get(symptom.failure.quantity)
     if not (failure and failure.reading and failure.reading.source):
         return None

@@ -41,6 +41,8 @@ class Lead:
 
     def could_cause(self, symptom: Symptom) -> bool:
         own = self.example
+        if own.scenario.case.under != symptom.scenario.case.under:
+            return False
         if own.claim or symptom.claim:
             return own.claim is symptom.claim and own.failure.origin == symptom.failure.origin
         return (
@@ -120,6 +122,8 @@ class Search:
         if self.lab.discovery.no_batch_norm:
             return None
         calls = [*reversed(score.calls[: failure.calls]), own.scenario.case]
+        if self.claim.under:  # what it adds to a transformation is all in its own steps
+            calls = [case.plain for case in calls]
         for case in list(dict.fromkeys(map(self._as_scenario, calls)))[:6]:
             scenario = self.lab.fit(Scenario(case, own.scenario.dtype, self.claim.bound))
             symptoms = self.lab.outcome(scenario).symptoms if scenario else []

@@ -26,6 +26,7 @@ def sweep_cases(checker: Checker, request: Request) -> list[Case]:
     if any(case.size > MOST_NAMED_VALUES for case in named):
         raise UsageError(f"--case names an input of more than {MOST_NAMED_VALUES:,} values")
     if named and len(named) == len(request.cases):
+        named = [case for case in named if case == case.plain]
         return [case for case in named if case.rank in ranks and fitted(checker, case) == case]
 
     # The rows of a dtype that it lacks go to its first, or their other levels would go uncovered.

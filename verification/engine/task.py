@@ -14,7 +14,7 @@ from verification.results.execution import Execution
 from verification.results.records import CheckResult, StatementResult
 from verification.subjects.discover.discovery import Discovery
 from verification.subjects.drive.device import BrokenDevice, Device
-from verification.subjects.drive.global_state import controlled
+from verification.subjects.drive.layer import Unavailable
 
 Result = TypeVar("Result", CheckResult, StatementResult)
 ENDED_EARLY = "the run ended early"
@@ -57,10 +57,12 @@ class Task(ABC, Generic[Result]):
                 result = replace(result, status="not_applicable", reason=reason)
             elif self.device.is_here:
                 discovery = self.loaded.discovery(self.device)
-                with controlled(self.loaded.request.threads, self.device):
+                with self.loaded.conditions(self.device):
                     result = self.execute(discovery, result)
         except (UsageError, KeyboardInterrupt):
             raise
+        except Unavailable as error:
+            return replace(result, status="not_run", reason=str(error), required=True)
         except BrokenDevice as error:
             return replace(result, status="crashed", reason=f"it broke the device: {error}")
         except Exception:

@@ -13,12 +13,17 @@ from verification.reference.cases import Batch, Case, batch_for
 from verification.reference.oracle import Expected
 from verification.reference.precision import PRECISIONS
 from verification.reference.sweep.factors import Bound
+from verification.reference.transformations import OWN, PROCESSES
 from verification.results.execution import Execution
 from verification.subjects.discover import features
 from verification.subjects.discover.discovery import Discovery
+from verification.subjects.drive import compilation
 from verification.subjects.drive.device import Device
-from verification.subjects.drive.layer import Layer, LayerError, Reading
+from verification.subjects.drive.layer import Layer, LayerError, Reading, Refused
 from verification.subjects.drive.torch_layer import TorchLayer
+from verification.subjects.processes.group import group_for
+from verification.subjects.processes.sharded import Sharded
+from verification.subjects.transformations import CALLS
 
 Body = Callable[["Checker", Case], None]
 
@@ -39,14 +44,20 @@ class Checker:
         deterministic = torch.get_deterministic_debug_mode()
         try:
             body(self, case)
+        except Refused as error:
+            self.score.refusal = error.reason
         except LayerError as error:
             self.score.raised(error)
         finally:
             if not case.deterministic:
                 torch.set_deterministic_debug_mode(deterministic)
-        if not self.score.compared:
+        if not (self.score.compared or self.score.refusal):
             raise AssertionError(f"the claim compared nothing on {case.name}")
         return self.score
+
+    def fresh(self) -> "Checker":
+        """For a trial whose score is not this check's."""
+        return Checker(self.discovery, self.execution, self.seed, self.bound)
 
     def expect(self, reading: Reading, expected: Expected, layer: Layer | None = None) -> None:
         self.score.expect(reading, expected, layer)
@@ -84,7 +95,23 @@ class Checker:
     def layer(self, case: Case, **options: Any) -> Layer:
         """A new layer for the case, as its constructor leaves it."""
         options = _settings(case) | dict.fromkeys(case.off, False) | options
-        return self.driver.build(case.shape[1], case.rank, self.precision, self.device, **options)
+        arguments = case.shape[1], case.rank, self.precision, self.device
+        layer = self.driver.build(*arguments, **options)
+        if self.discovery.stays_compiled:
+            layer.stance = compilation.ON
+        if case.under:
+            assert isinstance(layer, TorchLayer), "only torch's layers can be transformed"
+            self._transform(layer, case, (arguments, options))
+        return layer
+
+    def _transform(self, layer: TorchLayer, case: Case, recipe: Any) -> None:
+        if case.under == PROCESSES:
+            group = group_for(self.driver, self.execution.device, case.processes)
+            layer.transformed = Sharded(layer, case.way, group, recipe)
+        else:
+            layer.transformed = CALLS[case.under](layer, case.way)
+        if case.way != OWN:
+            layer.unscriptable()
 
     def module(self, case: Case) -> Any:
         """The user's own object for the case."""

@@ -40,6 +40,7 @@ class Claim:
     needs: Collection[str] = ()  # features of the subject
     provided: Collection[Proviso] = ()
     dtypes: tuple[str, ...] = ALL
+    under: Collection[str] = ()  # it runs only under these transformations
     swept: bool = False  # the sweep covers it in the other dtypes, so by default it runs in one
     sweeps: bool = False  # it is the sweep, whose cases depend on the subject
     random: bool = False  # its steps depend on the seed
@@ -80,6 +81,7 @@ class Claim:
             statements=list(self.statements),
             about=list(self.about),
             rarity=self.rarity,
+            under=list(self.under),
         )
 
 

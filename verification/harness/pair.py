@@ -144,7 +144,8 @@ class Pair:
         for role in roles:
             if role in self.layer.roles:
                 expected = self.state.expected(role, self.arithmetic)
-                self.checker.expect(self.layer.read(role), expected, self.layer)
+                for reading in self.layer.readings(role):
+                    self.checker.expect(reading, expected, self.layer)
 
     def expect_statistics(self) -> None:
         self.expect_state(STATISTICS)

@@ -35,9 +35,9 @@ def expect_scenario(checker: Checker, case: Case) -> None:
     _expect_intact(call, "input", call.run.x, checker.batch(case).x)
     call.expect_output()
     pair.expect_statistics()
-    if checker.has(features.SAVED) and not checker.strict:
+    if checker.has(features.SAVED) and not (checker.strict or case.under):
         _expect_saved(call)
-    if checker.strict and checker.has(features.TORCH):
+    if (checker.strict or case.under) and checker.has(features.TORCH):
         _expect_bookkeeping(call, steps)
     if wanted := _wanted_gradients(pair, case):
         _expect_backward(call, wanted, earlier_gradients)

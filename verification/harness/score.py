@@ -44,6 +44,8 @@ class Score:
         self.failures: dict[str, Failure] = {}  # the first of each quantity
         self.compared: set[str] = set()
         self.worst_ratio = 0.0
+        self.refusal = ""  # why a transformation would not take the layer
+        self.remark = ""  # what a claim has found out, beyond whether it holds
         self.calls: list[Case] = []  # each forward call, as a case of its own
 
     def expect(self, reading: Reading, expected: Expected, layer: Layer | None = None) -> None:
@@ -89,8 +91,7 @@ class Score:
 
     def raised(self, error: LayerError) -> None:
         self.compared.add(error.doing)
-        exception = type(error.__cause__).__name__ if error.__cause__ else ""
-        details = {"exception": exception, "origin": error.origin}
+        details = {"exception": error.exception, "origin": error.origin}
         self.fail(error.doing, "raised", error.stage, str(error), **details)
 
     def fail(self, quantity: str, kind: str, stage: str, message: str, **details: Any) -> None:

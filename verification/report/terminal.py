@@ -4,7 +4,8 @@ import re
 from pathlib import Path
 
 from verification.common.grouping import grouped
-from verification.report import wording
+from verification.report import tables, wording
+from verification.report.routes import Route, routes_of
 from verification.results.audits import Audit
 from verification.results.records import Finding, Results, SubjectResult
 
@@ -30,6 +31,8 @@ def summary(results: Results, page: Path | None, brief: bool = False) -> list[st
         if not brief and subject.driven:
             lines += _behaviour(subject, results.convention)
         lines += [f"  {phrase}" for phrase in wording.unused_devices(checks)]
+        lines += [f"  {phrase}" for phrase in [wording.compilation(subject, checks)] if phrase]
+        lines += _routes(routes_of(checks))
         lines += [*_findings(subject.findings, bool(subject.sha256)), *doubts]
         lines += [
             f"  statement {s.id} on {s.device}: {s.reason} (measured: {s.measured or s.note})"
@@ -45,11 +48,9 @@ def summary(results: Results, page: Path | None, brief: bool = False) -> list[st
         if subject.verdict == "incomplete" and not missing:
             lines.append("  nothing was compared: no claim that was asked for applies here")
     lines += [line for audit in results.audits for line in _audit(audit)]
-    optional = [phrase for asked_for, phrase in wording.gaps(results.checks) if not asked_for]
-    if results.scope and results.scope.absent and not optional:
-        optional = [f"not run on {', '.join(results.scope.absent)}: there is no such device here"]
     lines += [""] * (not brief)
-    lines += [*optional, *filter(None, [wording.sweep(results)])]
+    lines += filter(None, [wording.sweep(results)])
+    lines += [f"not covered: {'; '.join(gaps)}" for gaps in [wording.not_covered(results)] if gaps]
     limits = wording.coverage(results)
     if results.unfinished:
         lines.append(f"incomplete: {results.unfinished}")
@@ -57,6 +58,19 @@ def summary(results: Results, page: Path | None, brief: bool = False) -> list[st
     lines += [f"report: {page}"] * bool(page)
     # A layer's name or error text must not steer the terminal.
     return [re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", "?", line) for line in lines]
+
+
+def _routes(routes: list[Route]) -> list[str]:
+    several = len({route.device for route in routes}) > 1
+    rows = [
+        [
+            f"under {route.name}" + f" on {route.device}" * several,
+            wording.words(route.status),
+            "; ".join([wording.plural(route.cases, "case")] * bool(route.cases) + route.notes),
+        ]
+        for route in routes
+    ]
+    return [f"  {line}" for line in tables.aligned(rows)]
 
 
 def _audit(audit: Audit) -> list[str]:

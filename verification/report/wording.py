@@ -6,6 +6,7 @@ from typing import Any
 
 from verification.common.grouping import distinct, grouped
 from verification.reference.conventions import CONVENTIONS, INITIAL_STATE, momentum_argument
+from verification.reference.transformations import PROCESSES, UNDER
 from verification.results.audits import Audit
 from verification.results.findings import SWEEP
 from verification.results.records import (
@@ -58,7 +59,30 @@ def covered(found: Covered, claims: int) -> str:
         return "nothing was compared"
     what = f"{found.claims} of {claims} claims" if found.claims else "statements"
     dtypes = "all six dtype settings" if len(found.dtypes) == 6 else ", ".join(found.dtypes)
-    return f"{what} on {', '.join(found.devices)}" + f", in {dtypes}" * bool(dtypes)
+    routes = f", also under {', '.join(found.routes)}" * bool(found.routes)
+    return f"{what} on {', '.join(found.devices)}" + f", in {dtypes}" * bool(dtypes) + routes
+
+
+def not_covered(results: Results) -> list[str]:
+    """What nobody asked for, or is not here."""
+    if not (scope := results.scope) or not results.subjects:
+        return []
+    gaps = [f"{', '.join(scope.absent)} (not on this machine)"] * bool(scope.absent)
+    tried = {check.execution.transformation for check in results.checks}
+    if unasked := [name for name in UNDER if name not in tried]:
+        which = "transformations" if len(unasked) == len(UNDER) else ", ".join(unasked)
+        gaps.append(f"{which} (no --under)")
+    return gaps + ["several processes (no --processes)"] * (PROCESSES not in tried)
+
+
+def compilation(subject: SubjectResult, checks: list[CheckResult]) -> str:
+    """Which checks of a layer that compiles itself ran compiled, if not all."""
+    compiles = any(behaviour.compiles for behaviour in subject.devices.values())
+    if not (
+        compiles and any(check.claim == SWEEP and check.under == "compile" for check in checks)
+    ):
+        return ""
+    return "it compiles itself: the checks under compile ran compiled, the others with that off"
 
 
 def source(subject: SubjectResult) -> str:
@@ -107,7 +131,8 @@ def doubts(subject: SubjectResult) -> list[str]:
 def sweep(results: Results) -> str:
     """How much the sweep covered."""
     swept = grouped(
-        (c for c in results.checks if c.claim == SWEEP and c.cases), lambda c: c.subject
+        (c for c in results.checks if c.claim == SWEEP and c.cases and not c.execution.route),
+        lambda c: c.subject,
     )
     if not swept or results.scope is None or results.scope.cases:
         return ""
@@ -206,6 +231,8 @@ def gaps(results: Sequence[Judged]) -> list[tuple[bool, str]]:
             else [f"{len(numbers)} statements"]
         )
         devices = ", ".join(distinct(result.device for result in group))
+        routes = distinct(r.execution.route for r in group if isinstance(r, CheckResult))
+        devices += f" under {', '.join(routes)}" * bool(routes and all(routes))
         phrases.append((missing, f"{words(status)}: {', '.join(which)} on {devices}: {reason}"))
     return phrases
 

@@ -14,6 +14,7 @@ from verification.reference.stages import (
 )
 from verification.reference.sweep.factors import FACTORS, SIZES, family_of
 from verification.reference.sweep.triggers import condition, holds, names_in
+from verification.reference.transformations import PLAIN_CALL, PROCESSES
 from verification.results.records import CheckResult, ClaimInfo, Fault
 
 RELATED = {factor.family for factor in FACTORS.values()} | {"data", "eps", "momentum"}
@@ -71,6 +72,8 @@ def _explains(cause: Sighting, effect: Sighting) -> bool:
         return False  # a known deviation must not swallow a new one
     if first.status in ("known", "inherited"):
         return True
+    if under(first) or under(second):
+        return _explains_transformed(cause, effect)
     told = {
         f.wrong[0] if f.origin == FOREIGN_ORIGIN else f.wrong[0].split()[-1]
         for f in (first, second)
@@ -93,6 +96,28 @@ def _explains(cause: Sighting, effect: Sighting) -> bool:
     if "raised" in (first.kind, second.kind) and first.wrong[0] != second.wrong[0]:
         return False
     return not first.origin and _is_the_same_slip(first, second)
+
+
+def under(fault: Fault) -> str:
+    """The transformation that it needs, if it needs one."""
+    return fault.facts.levels.get("under", (PLAIN_CALL,))[0].replace(PLAIN_CALL, "")
+
+
+def _explains_transformed(cause: Sighting, effect: Sighting) -> bool:
+    first, second = cause.fault, effect.fault
+    if first.own_steps:
+        names = {effect.claim.name, *["transformed"] * (under(second) in cause.claim.under)}
+        is_same = second.own_steps and cause.claim is effect.claim
+        is_alike = is_same and (under(first) == under(second) or first.wrong[0] == second.wrong[0])
+        return is_alike or (not is_same and not names.isdisjoint(cause.claim.explains))
+    if not (under(first) and under(second)) or first.level not in ("maths", second.level):
+        return False
+    if under(first) != under(second):  # two tools trip over the same thing
+        return first.wrong[0] == second.wrong[0] and PROCESSES not in (under(first), under(second))
+    if second.own_steps:
+        return second.stage in DOWNSTREAM.get(first.stage, ()) and second.level == "maths"
+    within = holds(first.trigger, second.facts) or first.wrong[0] == second.wrong[0]
+    return within and spoils(first.wrong[0], second.wrong[0])
 
 
 def _raise_apart(first: Fault, second: Fault) -> bool:

@@ -2,10 +2,11 @@
 
 from verification.common.grouping import distinct
 from verification.reference.precision import ALL, HALF
-from verification.reference.stages import GRADIENTS, NUMBERS
+from verification.reference.stages import CAPABILITIES, DEADLOCK, GRADIENTS, NUMBERS
 from verification.reference.sweep.factors import SIZES, family_of
 from verification.reference.sweep.triggers import condition, holds, names_in, simplified, united
-from verification.results.causes import Sighting, causes, refines
+from verification.reference.transformations import TRANSFORMATIONS
+from verification.results.causes import Sighting, causes, refines, under
 from verification.results.phrases import in_words
 from verification.results.records import STATUSES, CheckResult, ClaimInfo, Fault, Finding
 
@@ -56,6 +57,17 @@ def finding_for(group: list[Sighting], catalogue: list[ClaimInfo]) -> Finding:
     named = next((c for c in (*nearest, general) if c.name in failing), root.claim)
     claim = advice if advice and confirmed else named
     title, effect, fix = claim.fault, (advice or general).effect, (advice or general).fix
+    if under(fault) and not fault.own_steps:
+        tool = TRANSFORMATIONS[under(fault)]
+        claim, title, effect = (
+            general if SWEEP in failing else root.claim,
+            _title(fault),
+            tool.effect,
+        )
+        fix = advice.fix if advice and fault.level == "accuracy" else tool.fix
+        confirmed = fault.wrong[0] == CAPABILITIES
+        if pinned := confirmed and next((c for c in catalogue if CAPABILITIES in c.about), None):
+            title, effect, fix = pinned.fault, pinned.effect, pinned.fix
     if fault.origin:
         doing, _, exception = fault.wrong[0].partition(" raises ")
         title = f"It raises {exception} in {doing}".replace(
@@ -123,8 +135,10 @@ def _joined(alternatives: list[list[str]]) -> list[str]:
 
 def _title(fault: Fault) -> str:
     name = fault.wrong[0].replace("_mean", " mean").replace("_var", " variance")
+    if name == DEADLOCK:
+        return "The processes deadlock"
     if fault.kind == "raised":
-        return f"Its {name} gives no usable result"
+        return "A process dies" if name == "a process" else f"Its {name} gives no usable result"
     if name in ("input", "upstream gradient"):
         return f"It overwrites its {name}"
     if fault.level == "accuracy" and fault.wrong[0] in NUMBERS:

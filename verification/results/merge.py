@@ -87,6 +87,8 @@ def _merged_scope(scopes: list[Scope | None], checks: list[CheckResult]) -> Scop
         selection=given[0].selection if all(scope.selection for scope in given) else "",
         absent=distinct(name for scope in given for name in scope.absent if name not in ran),
         thorough=all(scope.thorough for scope in given),
+        under=distinct(name for scope in given for name in scope.under),
+        processes=max(scope.processes for scope in given),
         **filters,
     )
 

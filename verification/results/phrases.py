@@ -3,7 +3,8 @@
 from verification.reference.cases.layouts import LAYOUTS
 from verification.reference.precision import HALF
 from verification.reference.sweep.factors import SIZES
-from verification.reference.sweep.triggers import Condition, condition
+from verification.reference.sweep.triggers import Condition, condition, names_in
+from verification.reference.transformations import TRANSFORMATIONS, WAYS
 
 MEASURES = {
     **{"N": "batch size", "C": "channel count", "image": "image size", "W": "width"},
@@ -11,6 +12,8 @@ MEASURES = {
 }
 # For each factor: the sentence, and the words for its levels where their names will not do.
 PHRASES: dict[str, tuple[str, dict[str, str]]] = {
+    "under": ("{}", {name: found.words for name, found in TRANSFORMATIONS.items()}),
+    "way": ("{}", WAYS),
     "mode": ("in {}", {}),
     "dtype": ("in {}", {}),
     "rank": ("in rank {}", {}),
@@ -77,6 +80,8 @@ def in_words(alternatives: list[list[str]], exact: bool) -> str:
     parts = [*map(_phrase, common), *[", or ".join(rest)] * all(rest)]
     if not parts:
         return ""
+    if all("under" in names_in(trigger) for trigger in alternatives):
+        return f"{', '.join(parts)}" + "; right in a plain call" * exact
     return f"only {', '.join(parts)}; right otherwise" if exact else ", ".join(parts)
 
 

@@ -48,6 +48,7 @@ class ClaimInfo(Struct, frozen=True):
     statements: list[int]
     about: list[str] = []
     rarity: int = 1
+    under: list[str] = []  # it runs only under these transformations
     spreads: bool = False  # as release 0.1.0 recorded it
 
 
@@ -107,10 +108,20 @@ class CheckResult(Struct, frozen=True, omit_defaults=True):
     smallest: SmallestFailure | None = None
     rerun: str = ""
     faults: list[Fault] = []
+    under: str = ""
+    processes: int = 1
+    takes: dict[str, str] = {}  # for each way and mode of a transformation: its refusal, if any
+    refused: int = 0  # how many cases the transformation would not take
+    remark: str = ""  # what it has found out, beyond its status
 
     @property
     def execution(self) -> Execution:
-        return Execution(self.device, self.dtype)
+        return Execution(self.device, self.dtype, self.under, self.processes)
+
+    @property
+    def is_needless(self) -> bool:
+        """It was planned in case the subject should compile itself or call collectives."""
+        return bool(self.execution.route) and not self.required
 
     def explanation(self) -> str:
         text = f"{self.status}: {self.reason}" if self.reason else self.status
@@ -147,6 +158,7 @@ class Covered(Struct, frozen=True):
     claims: int = 0  # how many
     devices: tuple[str, ...] = ()
     dtypes: tuple[str, ...] = ()
+    routes: tuple[str, ...] = ()  # transformations, and numbers of processes
 
 
 class Behaviour(Struct, frozen=True):
@@ -158,6 +170,7 @@ class Behaviour(Struct, frozen=True):
     lacks: list[str]
     options: list[str]
     doubts: list[str] = []  # guesses that may be why it fails
+    compiles: bool = False  # it calls torch.compile itself
 
 
 class SubjectResult(Struct, frozen=True):
@@ -182,7 +195,7 @@ class SubjectResult(Struct, frozen=True):
         return replace(
             self,
             devices=ordered,
-            **{k: v for k, v in first.items() if k not in ("options", "doubts")},
+            **{k: v for k, v in first.items() if k in self.__struct_fields__},
         )
 
 
@@ -268,6 +281,8 @@ class Scope(Struct, frozen=True):
     selection: str = ""  # how many of the suite's tests pytest selected, if not all
     absent: list[str] = []  # devices that are not here
     thorough: bool = False
+    under: list[str] = []  # the transformations that were asked for
+    processes: int = 1
     covered: Covered = Covered()
 
     @property
@@ -277,7 +292,8 @@ class Scope(Struct, frozen=True):
     @classmethod
     def of(cls, request: Request, selection: str, absent: list[str]) -> "Scope":
         filters = request.claims, request.cases, request.levels, request.devices, request.dtypes
-        return cls(not (selection or any(filters)), *filters, selection, absent, request.thorough)
+        further = request.thorough, request.under, request.processes or 1
+        return cls(not (selection or any(filters)), *filters, selection, absent, *further)
 
 
 class Results(Struct, frozen=True):

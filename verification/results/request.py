@@ -11,9 +11,11 @@ from urllib.parse import quote
 from verification.common.errors import UsageError, did_you_mean
 from verification.reference.conventions import CONVENTIONS
 from verification.reference.precision import ALL
+from verification.reference.transformations import UNDER
 from verification.results.execution import Execution
 
 BUNDLED = ("torch", "tutorial", "custom")
+MOST_PROCESSES = 64
 LEVELS = ("maths", "accuracy", "convention")
 
 
@@ -34,11 +36,24 @@ class Request:
     thorough: bool = False
     threads: int = 1
     seed: int = 0
+    under: list[str] = field(default_factory=list)  # transformations; here empty means none
+    processes: int = 0  # by default two, for a layer that calls collectives
+
+    def __post_init__(self) -> None:
+        asked = [name for name in UNDER if name in self.under or "all" in self.under]
+        object.__setattr__(self, "under", asked)
+        if type(self.processes) is not int or not 0 <= self.processes <= MOST_PROCESSES:
+            raise UsageError(f"processes must be a whole number from 1 to {MOST_PROCESSES}")
 
     @classmethod
     def of(cls, **options: Any) -> "Request":
         """From keywords that are named like the command's options."""
-        choices = {"dtypes": ALL, "levels": LEVELS, "convention": CONVENTIONS}
+        choices = {
+            "dtypes": ALL,
+            "levels": LEVELS,
+            "convention": CONVENTIONS,
+            "under": (*UNDER, "all"),
+        }
         names = [f.name for f in fields(cls) if f.name not in ("targets", "args")]
         given: dict[str, Any] = {}
         for key, value in options.items():
@@ -55,6 +70,8 @@ class Request:
         """The shell command for one check, or for one of its cases."""
         words = ["bnverify", "check", target, "--claim", claim]
         words += ["--device", execution.device, "--dtype", execution.dtype]
+        words += ["--under", execution.under] if execution.under else []
+        words += ["--processes", str(execution.processes)] if execution.processes > 1 else []
         words += ["--case", case] if case else []
         for arg in self.args:
             words += ["--arg", arg]

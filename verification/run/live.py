@@ -21,6 +21,7 @@ from verification.results.merge import merged_subject
 from verification.results.records import CheckResult, Finding, Results, Scope, StatementResult
 from verification.results.request import Request
 from verification.results.verdicts import concluded
+from verification.subjects.processes import group
 
 
 @dataclass(frozen=True)
@@ -45,9 +46,12 @@ class Result:
 def results_of(loaded: LoadedSubject) -> Results:
     request = loaded.request
     tasks: list[Any] = [*checks_for([loaded], request), *statements_for([loaded], request)]
-    described = [loaded.describe(e) for e in distinct(task.execution for task in tasks)]
-    with progress_bar("checking", "checks", len(tasks)) as bar:
-        outcomes = [(task.run(), bar.update())[0] for task in tasks]
+    described = [loaded.describe(e) for e in distinct(task.execution.plain for task in tasks)]
+    try:
+        with progress_bar("checking", "checks", len(tasks)) as bar:
+            outcomes = [(task.run(), bar.update())[0] for task in tasks]
+    finally:
+        group.dismiss()
     absent = distinct(task.device.name for task in tasks if not task.device.is_here)
     results = Results(
         environment=describe_environment(request.threads, request.seed),
@@ -55,7 +59,11 @@ def results_of(loaded: LoadedSubject) -> Results:
         strict=request.strict,
         scope=Scope.of(request, "", absent),
         subjects=[merged_subject(described)],
-        checks=[result for result in outcomes if isinstance(result, CheckResult)],
+        checks=[
+            result
+            for result in outcomes
+            if isinstance(result, CheckResult) and not result.is_needless
+        ],
         statements=[r for r in outcomes if isinstance(r, StatementResult) and r.required],
         claims=[claim.describe() for claim in CATALOGUE.values()],
     )
@@ -66,7 +74,8 @@ def check(layer: Any, *, out: str | Path | None = None, **options: Any) -> Resul
     """Check a class, a function, a built layer, a Subject or a target, and print the summary.
 
     The options are the command's: device, dtype, level, claim and case (one or a list), args,
-    convention, known, strict, thorough, threads and seed. With `out`, it also writes the report.
+    under, processes, convention, known, strict, thorough, threads and seed.
+    With `out`, it also writes the report.
     """
     if "args" in options and not isinstance(options["args"], dict):
         raise UsageError("args must be a dict of constructor arguments")

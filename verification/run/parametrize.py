@@ -1,5 +1,7 @@
 """Checks as pytest tests, in this suite or in a user's own."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,7 +13,6 @@ from verification.common.grouping import distinct
 from verification.engine.check import Check
 from verification.engine.loaded import LoadedSubject, name_of
 from verification.engine.plan import checks_for
-from verification.reference.conventions import CONVENTIONS
 from verification.results.events import Step
 from verification.results.records import Judged
 from verification.results.request import Request, slug
@@ -41,22 +42,18 @@ def parametrize_with_claims(
     convention: str = "torch",
     strict: bool = False,
     seed: int = 0,
+    under: str | Sequence[str] = (),
+    processes: int = 0,
 ) -> pytest.MarkDecorator:
     """Parametrize a test over every check of the subjects; the test calls its `check` argument.
 
     A subject is a class, a factory, a Subject, or a target as the command takes it.
     """
-    if convention not in CONVENTIONS:
-        raise UsageError(f"convention must be one of {', '.join(CONVENTIONS)}")
     if not subjects:
         raise UsageError("parametrize_with_claims needs a subject")
-    request = Request(
-        list(map(name_of, subjects)),
-        convention=convention,
-        known=str(known) if known else None,
-        strict=strict,
-        seed=seed,
-    )
+    options = {"convention": convention, "known": known, "strict": strict, "seed": seed}
+    request = Request.of(**options, under=under, processes=processes)
+    request = replace(request, targets=list(map(name_of, subjects)))
     loaded = [
         LoadedSubject(target, request, None if isinstance(given, str) else loader.as_subject(given))
         for target, given in zip(request.targets, subjects, strict=True)
@@ -66,7 +63,7 @@ def parametrize_with_claims(
             subject.known,
             subject.pins,
         )  # a bad file stops collection, instead of failing every test
-    checks = checks_for(loaded, request)
+    checks = [check for check in checks_for(loaded, request) if check.is_needed()]
     bodies = [
         pytest.param(partial(_run, check, strict), id=item_id(check.step)) for check in checks
     ]

@@ -11,8 +11,8 @@ from multiprocessing.process import BaseProcess
 from subprocess import DEVNULL, PIPE
 from typing import Any
 
-from verification.common.isolation import environment
-from verification.run import guardian
+from verification.common import process_tree
+from verification.common.variables import environment
 
 # Windows cannot fork, and on macOS a process that has loaded torch cannot do so safely.
 FORKS = sys.platform == "linux" and "forkserver" in multiprocessing.get_all_start_methods()
@@ -63,7 +63,7 @@ def started(
     child = Child(process := context.Process(target=function, args=arguments))
     with environment(ENVIRONMENT):
         process.start()
-        watch = [sys.executable, guardian.__file__, str(process.pid)]
+        watch = [sys.executable, process_tree.__file__, str(process.pid)]
         guard = subprocess.Popen(
             watch, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, start_new_session=True
         )
@@ -73,7 +73,7 @@ def started(
         child.is_busy = True
         raise
     finally:
-        guardian.end_tree(process.pid, gently=child.is_busy)
+        process_tree.end_tree(process.pid, gently=child.is_busy)
         process.join()
         guard.kill()
         guard.communicate()

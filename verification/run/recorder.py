@@ -56,7 +56,12 @@ class Recorder:
         for step in list(filter(lost.step.includes, self.pending)):
             self._settle(step)
             if (result := self.outcomes.get(step)) and result.status == "not_run":
-                self.outcomes[step] = replace(result, status=lost.status, reason=lost.reason)
+                self.outcomes[step] = replace(
+                    result,
+                    status=lost.status,
+                    reason=lost.reason,
+                    required=result.required or step == lost.step,
+                )
 
     @property
     def is_finished(self) -> bool:
@@ -77,7 +82,11 @@ class Recorder:
             found,
             unfinished=unfinished,
             subjects=list(self.subjects.values()),
-            checks=[result for result in outcomes if isinstance(result, CheckResult)],
+            checks=[
+                result
+                for result in outcomes
+                if isinstance(result, CheckResult) and not result.is_needless
+            ],
             # The scope names the devices that are not here.
             statements=[r for r in outcomes if isinstance(r, StatementResult) and r.required],
         )

@@ -69,7 +69,7 @@ class Session:
     def preparations(self) -> list[Step]:
         steps = [Step(target) for target in self.subjects]
         steps += [Step(t.loaded.target, Execution(t.execution.device)) for t in self.tasks]
-        steps += [Step(task.loaded.target, task.execution) for task in self.tasks]
+        steps += [Step(task.loaded.target, task.execution.plain) for task in self.tasks]
         return distinct(steps)
 
     def is_to_run(self, step: Step) -> bool:
@@ -130,7 +130,8 @@ class Reporting:
         attach(self.item, "call", event)
 
     def prepare(self) -> None:
-        session, step = self.session, Step(self.step.target, self.step.execution)
+        session, execution = self.session, self.step.execution
+        step = Step(self.step.target, execution and execution.plain)
         if step in session.described:
             return
         try:

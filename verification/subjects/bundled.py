@@ -14,10 +14,14 @@ TORCH_KNOWN = DEVIATIONS / "torch.toml"
 
 
 def torch_layer(num_features: int, rank: int, **options: Any) -> Any:
+    if torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1:
+        return torch.nn.SyncBatchNorm(num_features, **options)
     return getattr(torch.nn, f"BatchNorm{max(rank - 2, 1)}d")(num_features, **options)
 
 
 def custom_layer(num_features: int, rank: int, **options: Any) -> Any:
+    if torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1:
+        return layers.SyncBatchNorm(num_features, **options)
     return getattr(layers, f"BatchNorm{max(rank - 2, 1)}d")(num_features, **options)
 
 

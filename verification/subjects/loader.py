@@ -53,7 +53,7 @@ def load(target: str, args: Mapping[str, Any]) -> Subject:
     subject = as_subject(found, (owner, part))
     source = source_of(code_of(found), module, brought_in, args)
     name, args = subject.name or target, {**subject.args, **args}
-    return replace(subject, name=name, args=args, source=source)
+    return replace(subject, name=name, args=args, source=source, target=target)
 
 
 def as_subject(target: Any, place: tuple[Any, str] | None = None) -> Subject:

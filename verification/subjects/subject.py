@@ -68,7 +68,9 @@ class Subject:
     outcomes: Mapping[int, str] | None = None
     # By device, the torch versions for which `known` lists all of its failures:
     reviewed: Mapping[str, str] | None = None
-    source: Source | None = None  # set when a target is loaded
+    # Set when a target is loaded:
+    source: Source | None = None
+    target: str = ""
 
     def __post_init__(self) -> None:
         if not callable(self.layer):

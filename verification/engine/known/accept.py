@@ -15,6 +15,7 @@ from verification.common.errors import UsageError
 from verification.common.files import write_whole
 from verification.common.grouping import distinct, grouped
 from verification.engine.known.document import is_meant
+from verification.reference.stages import CAPABILITIES
 from verification.reference.sweep.triggers import united
 from verification.results.causes import Sighting, causes
 from verification.results.findings import finding_for
@@ -24,7 +25,6 @@ from verification.results.records import (
     Fault,
     Results,
     Status,
-    SubjectResult,
 )
 from verification.results.verdicts import concluded, worst
 
@@ -52,13 +52,13 @@ def accept(path: Path, results: Results) -> tuple[Results, int]:
         for group in causes(results.checks_of(subject), results.claims):
             if group[0].fault.status in statuses:
                 finding = finding_for(group, results.claims)
-                when = finding.when.removesuffix("; right otherwise")
+                when = finding.when.partition("; right ")[0]
                 reason = finding.reason if finding.status == "inherited" else ""
                 reason = reason or ", ".join(filter(None, (finding.title, when)))
-                if finding.wrong != "capabilities":  # the new pins settle that
+                if finding.wrong != CAPABILITIES:  # the new pins settle that
                     tables.append(_table(subject.name, reason, group))
                 reasons |= {id(sighting.fault): reason for sighting in group}
-    add_entries(path, tables, results.subjects)
+    add_entries(path, tables, results)
     checks = [_as_known(check, reasons) for check in results.checks]
     return concluded(replace(results, checks=checks)), len(tables)
 
@@ -67,6 +67,7 @@ def _table(subject: str, reason: str, group: list[Sighting]) -> Table:
     first, *others = _signatures(group)
     own = [s for s in group if s.fault.own_steps == group[0].fault.own_steps]
     surest = max(own, key=lambda sighting: sighting.fault.count).check
+    under = surest.execution.transformation
     devices = distinct(sighting.check.device for sighting in group)
     if inherited := group[0].fault.status == "inherited":  # how wrong torch is, is not our matter
         first, *others = (
@@ -79,7 +80,7 @@ def _table(subject: str, reason: str, group: list[Sighting]) -> Table:
         "reason": reason,
         "device": devices if devices[1:] else devices[0],
         **first,
-        "found_by": f"{surest.claim} in {surest.dtype}",
+        "found_by": f"{surest.claim} in {surest.dtype}" + f" under {under}" * bool(under),
     } | ({"also": others} if others else {})
 
 
@@ -127,11 +128,11 @@ def _as_known(check: CheckResult, reasons: dict[int, str]) -> CheckResult:
     )
 
 
-def add_entries(path: Path, deviations: list[Table], subjects: list[SubjectResult]) -> None:
+def add_entries(path: Path, deviations: list[Table], results: Results) -> None:
     old = path.read_bytes() if path.exists() else NEW_FILE
     document = tomlkit.parse(old.decode("utf-8-sig"))
     added, newline = "", "\r\n" if b"\r\n" in old else "\n"
-    for name, tables in (("takes", _repin(document, subjects)), ("deviation", deviations)):
+    for name, tables in (("takes", _repin(document, results)), ("deviation", deviations)):
         key = _key(document, name)
         if isinstance(inline := document.get(key), tomlkit.items.Array):
             inline.extend(map(_inline, tables))
@@ -151,11 +152,11 @@ def _key(table: Any, name: str) -> str:
     return next((key for key in table if key.lower() == name), name)
 
 
-def _repin(document: Any, subjects: list[SubjectResult]) -> list[Table]:
+def _repin(document: Any, results: Results) -> list[Table]:
     """Bring the document's pins up to date. Returns those that it does not have yet."""
     pinned, new = document.get(_key(document, "takes"), []), []
-    names = [subject.name for subject in subjects]
-    for subject in subjects:
+    names = [subject.name for subject in results.subjects]
+    for subject in results.subjects:
         for device, found in subject.devices.items():
             own = (
                 table
@@ -169,10 +170,22 @@ def _repin(document: Any, subjects: list[SubjectResult]) -> list[Table]:
             ranks = {k.lower(): list(v) for k, v in table.get(_key(table, "ranks"), {}).items()}
             # A narrowed run has not seen every dtype.
             ranks = {dtype: taken for dtype, taken in (ranks | found.ranks).items() if taken}
-            for name, value in (("ranks", _inline(ranks)), ("options", found.options)):
+            checks = [check for check in results.checks_of(subject) if check.device == device]
+            pins = {"ranks": _inline(ranks), "options": found.options, **_ways(table, checks)}
+            for name, value in pins.items():
                 if table.get(_key(table, name)) != value:
                     table[_key(table, name)] = value
     return new
+
+
+def _ways(table: Any, checks: list[CheckResult]) -> Table:
+    """By transformation, the ways that it takes: as this run has seen, or else as pinned."""
+    ways = {}
+    for under, own in grouped(checks, lambda check: check.execution.transformation).items():
+        if seen := {way: refusal for check in own for way, refusal in check.takes.items()}:
+            old = dict.fromkeys(map(str, table.get(_key(table, under), [])), "")
+            ways[under] = [way for way, refusal in (old | seen).items() if not refusal]
+    return ways
 
 
 def _inline(table: Table) -> Any:

@@ -13,7 +13,8 @@ from verification.common.errors import UsageError
 from verification.engine.known.document import choice, is_of_a_model, lowered, tables_in
 from verification.engine.symptom import Symptom
 from verification.reference.precision import ALL
-from verification.reference.sweep.triggers import condition, holds
+from verification.reference.sweep.triggers import condition, holds, names_in
+from verification.reference.transformations import TRANSFORMATIONS
 from verification.results.request import LEVELS
 
 KINDS = ("value", "not_finite", "raised")
@@ -52,6 +53,8 @@ class Signature:
     def covers(self, symptom: Symptom) -> bool:
         if self.claim != (symptom.claim.name if symptom.claim else ""):
             return False
+        if symptom.scenario.case.under and "under" not in names_in(self.trigger):
+            return False
         if not self.claim and self.level not in ("maths", symptom.level):
             return False
         named = (symptom.claim and symptom.claim.random) or any(
@@ -76,7 +79,7 @@ class Entry:
     dtypes: Collection[str]
     torch: SpecifierSet
     signatures: tuple[Signature, ...]  # none in an entry that goes by claim and cases
-    found_by: tuple[str, ...]  # the claim and dtype of a check that shows whether it is fixed
+    found_by: tuple[str, ...]  # the claim, dtype and transformation that show if it is fixed
     inherited: bool  # it covers a failure only while that is torch's
     cases: Mapping[str, list[str]] | None  # patterns, by kind of failure; None covers all
 
@@ -141,7 +144,9 @@ def _entry(table: dict[str, Any], claims: Collection[str]) -> Entry:
     ]
     devices = [name.strip().lower() for name in _texts("device", table.get("device", []))]
     cases = lowered(table["cases"], KINDS) if "cases" in table else None
-    claim, _, dtype = _texts("found_by", table.get("found_by", ""))[0].partition(" in ")
+    check, _, under = _texts("found_by", table.get("found_by", ""))[0].partition(" under ")
+    claim, _, dtype = check.partition(" in ")
+    under = under and choice("transformation", under, TRANSFORMATIONS)
     return Entry(
         subject=table["subject"].strip(),
         claim="" if by_trigger else choice("claim", table["claim"], claims),
@@ -150,7 +155,9 @@ def _entry(table: dict[str, Any], claims: Collection[str]) -> Entry:
         dtypes=[choice("dtype", name, ALL) for name in _texts("dtype", table.get("dtype", ALL))],
         torch=SpecifierSet(str(table.get("torch", ""))),
         signatures=tuple(_signature(t, claims) for t in tables) if by_trigger else (),
-        found_by=(choice("claim", claim, claims), choice("dtype", dtype, ALL)) if claim else (),
+        found_by=(choice("claim", claim, claims), choice("dtype", dtype, ALL), under)
+        if claim
+        else (),
         inherited=table.get("inherited") is True,
         cases=cases and {kind: _texts("cases", patterns) for kind, patterns in cases.items()},
     )

@@ -9,8 +9,9 @@ import msgspec
 from verification.common.errors import UsageError
 from verification.engine.known.document import choice, lowered, tables_in
 from verification.reference.precision import ALL
+from verification.reference.transformations import TRANSFORMATIONS, WAYS
 
-KEYS = "subject", "device", "ranks", "options"
+KEYS = "subject", "device", "ranks", "options", *TRANSFORMATIONS
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Pin:
     device: str
     ranks: dict[str, list[Annotated[int, msgspec.Meta(ge=2, le=5)]]]  # by dtype setting
     options: list[str]
+    under: dict[str, list[str]]  # by transformation: ways and modes, such as "saved eval"
 
 
 def load_pins(path: Path) -> list[Pin]:
@@ -29,7 +31,16 @@ def load_pins(path: Path) -> list[Pin]:
 
 
 def _pin(table: dict[str, Any]) -> Pin:
-    pin = msgspec.convert({"device": "cpu", "ranks": {}, "options": [], **table}, Pin)
+    under = {name: table[name] for name in TRANSFORMATIONS if name in table}
+    pin = msgspec.convert(
+        {"device": "cpu", "ranks": {}, "options": [], "under": under, **table}, Pin
+    )
     ranks = {choice("dtype", dtype, ALL): ranks for dtype, ranks in pin.ranks.items()}
     options = [name.strip().lower().replace("=none", "=None") for name in pin.options]
-    return Pin(pin.subject.strip(), pin.device.strip().lower(), ranks, options)
+    under = {name: list(map(_way_and_mode, taken)) for name, taken in pin.under.items()}
+    return Pin(pin.subject.strip(), pin.device.strip().lower(), ranks, options, under)
+
+
+def _way_and_mode(text: str) -> str:
+    way, _, mode = text.strip().partition(" ")
+    return f"{choice('way', way, WAYS)} {choice('mode', mode, ('training', 'eval'))}"

@@ -57,6 +57,9 @@ class Case:
     backward: str = "once"
     autocast: bool = False
     deterministic: bool = True  # on the CPU; new memory then holds NaN
+    under: str = ""  # a transformation, or processes
+    way: str = ""  # one of that transformation's
+    processes: int = 1
     draw: int = 0  # other numbers of the same kind
     variant: str = ""  # describes `given`, in the case's name
     given: Any = None  # means something to one claim only
@@ -86,6 +89,9 @@ class Case:
             *(flag for flag in ("x_offset", "dy_offset", "autocast") if getattr(self, flag)),
             "deterministic=False" * (not self.deterministic),
             self.grad_mode * (self.grad_mode != "enable_grad"),
+            f"processes={self.processes}" * (self.processes > 1)
+            or f"under={self.under}" * bool(self.under),
+            f"way={self.way}" * bool(self.way),
             self.variant,
         ]
         return " ".join(filter(None, parts))
@@ -96,6 +102,11 @@ class Case:
         layouts = self.x_layout, self.dy_layout
         x, dy = (name if constant_axes(name, self.rank) else "contiguous" for name in layouts)
         return Case(self.shape, self.data, x_layout=x, dy_layout=dy)
+
+    @property
+    def plain(self) -> "Case":
+        """The same case in a plain call."""
+        return self.but(under="", way="", processes=1)
 
     @property
     def sums_exactly(self) -> bool:

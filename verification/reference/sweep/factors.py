@@ -9,6 +9,7 @@ from typing import Any, Literal
 from verification.reference.cases.case import DEAD, LARGE_MEAN, SMALL_VARIANCE, TAME, Case, Data
 from verification.reference.cases.layouts import LAYOUTS, Shape, lookalikes
 from verification.reference.precision import ALL
+from verification.reference.transformations import PLAIN_CALL
 
 # Lenient, on ordinary data; strict; or lenient on data that strains the dtype's range.
 Bound = Literal["maths", "accuracy", "range"]
@@ -54,6 +55,7 @@ class Scenario:
         case = self.case
         levels: dict[str, tuple[str, ...]] = {n: (f.read(self),) for n, f in FACTORS.items()}
         levels |= {"data": case.data.traits, "case": (case.variant,)}
+        levels |= {"under": (case.under or PLAIN_CALL,), "way": (case.way,)}
         levels["x"] = lookalikes(case.shape, case.x_layout)
         levels["dy"] = lookalikes(case.shape, case.dy_layout)
         if not case.training and "track_running_stats" in case.off:

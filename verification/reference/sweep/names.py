@@ -6,6 +6,7 @@ from typing import Any
 from verification.reference.cases.case import HARD, Case
 from verification.reference.precision import ALL
 from verification.reference.sweep.factors import DATA, FACTORS, Scenario
+from verification.reference.transformations import PROCESSES
 
 NAME = re.compile(r"(\d+(?:x\d+){1,4}) (train|eval)\b(.*)")
 DATA_BY_NAME = {data.name: data for data in (*DATA.values(), HARD)}
@@ -32,6 +33,10 @@ def _changes(key: str, value: str) -> dict[str, Any]:
         return {"data": DATA_BY_NAME[key]}
     if key in ("eps", "momentum") and re.fullmatch(r"\d+(\.\d+)?(e-?\d+)?", value):
         return {key: float(value)}
+    if key in ("under", "way"):
+        return {key: value}
+    if key == "processes" and value.isdecimal():
+        return {"under": PROCESSES, key: int(value)}
     if key == "draw" and value.isdecimal():
         return {key: int(value)}
     return {"frozen": tuple(value.split(","))} if key == "frozen" else {}

@@ -9,10 +9,13 @@ from dataclasses import dataclass
 from functools import cache
 
 from verification.reference.sweep.factors import FACTORS, SIZES, Facts
+from verification.reference.transformations import PLAIN_CALL, TRANSFORMATIONS, WAYS
 
 Trigger = Sequence[str]
 BARE = "mode", "grad_mode"  # their levels speak for themselves
-NAMES = (*FACTORS, *SIZES, "data", "case")
+LEVELS = {name: factor.levels for name, factor in FACTORS.items()}
+LEVELS |= {"under": (PLAIN_CALL, *TRANSFORMATIONS), "way": tuple(WAYS)}
+NAMES = ("under", "way", *FACTORS, *SIZES, "data", "case")
 PATTERN = re.compile(r"([\w.]+)\s*(?:%\s*(\d+)\s*)?(!=|=|>|<)(.*)")
 
 
@@ -65,8 +68,8 @@ def condition(text: str) -> Condition:
             raise ValueError(f"{text!r} must compare {name} with a whole number")
     elif match[2] or match[3] in "<>":
         raise ValueError(f"{text!r}: {name} is no size, so it takes = or !=")
-    elif name in FACTORS:
-        values = tuple(_spelt(value, FACTORS[name].levels, f"level of {name}") for value in values)
+    elif name in LEVELS:
+        values = tuple(_spelt(value, LEVELS[name], f"level of {name}") for value in values)
     return Condition(name, match[3], values, int(match[2] or 0))
 
 

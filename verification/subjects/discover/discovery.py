@@ -1,6 +1,7 @@
 """All that is learnt about a subject before the claims run."""
 
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,8 +10,10 @@ from verification.reference.conventions import INITIAL_STATE, STATISTICS, Conven
 from verification.reference.precision import BFLOAT16, PRECISIONS, Precision
 from verification.reference.variants import Variant
 from verification.subjects.discover import features
+from verification.subjects.discover.advice import CannotDrive
 from verification.subjects.discover.find_backward import find_backward
 from verification.subjects.discover.find_call import find_call
+from verification.subjects.discover.find_habits import calls_collectives, compiles_itself
 from verification.subjects.discover.find_mode import find_mode
 from verification.subjects.discover.find_state import find_state
 from verification.subjects.discover.find_variant import find_ghosts, is_frozen, with_activation
@@ -23,6 +26,7 @@ from verification.subjects.drive.layer import LayerError
 from verification.subjects.drive.refusal import refuses
 from verification.subjects.functions.binding import meanings_in
 from verification.subjects.functions.function import Function
+from verification.subjects.processes.collectives import group_of_one
 from verification.subjects.subject import RANKS, Subject
 
 
@@ -42,6 +46,10 @@ class Discovery:
     ignored: frozenset[str] = frozenset()  # options that it takes and does not honour
     learns: bool = False  # training changes what eval gives
     no_batch_norm: str = ""  # why it is none at all
+    compiles: bool = False  # it calls torch.compile itself
+    stays_compiled: bool = False  # even in plain calls, since too few are asked for to matter
+    synchronises: bool = False  # it calls collectives
+    needs_group: bool = False  # even in one process
     on_cpu: "Discovery | None" = None  # the same subject there, if this is an accelerator
     fatal: Collection[str] = ()  # dtype settings in which it has killed an earlier process
     demanded: Collection[str] = ()  # dtype settings that were asked for by name
@@ -145,6 +153,28 @@ def precisions_of(subject: Subject) -> list[Precision]:
 
 def discover(subject: Subject, wanted: Convention, device: str) -> Discovery:
     """Raises UsageError for a subject that cannot be driven."""
+    try:
+        alone = _discover(subject, wanted, device)
+    except CannotDrive:
+        if found := _in_a_group(subject, wanted, device):
+            return found
+        raise
+    return alone if _trains(alone) else _in_a_group(subject, wanted, device) or alone
+
+
+def _trains(discovery: Discovery) -> bool:
+    return not (discovery.no_batch_norm or discovery.probe.driver.handling.eval_only)
+
+
+def _in_a_group(subject: Subject, wanted: Convention, device: str) -> Discovery | None:
+    """A layer that calls collectives unconditionally runs only there."""
+    with suppress(CannotDrive), group_of_one():
+        if _trains(found := _discover(subject, wanted, device)):
+            return replace(found, needs_group=True, synchronises=True)
+    return None
+
+
+def _discover(subject: Subject, wanted: Convention, device: str) -> Discovery:
     formula = oracle.Formula(wanted.eps, wanted.momentum, running_variance=wanted.running_variance)
     precisions = list(filter(Device(device).takes, precisions_of(subject)))
     probe, switches = find_mode(find_call(subject, precisions, device))
@@ -172,7 +202,8 @@ def discover(subject: Subject, wanted: Convention, device: str) -> Discovery:
     formula = formula_of(fingerprint, formula)
     probe = find_backward(probe, formula)
     lacks = features.lacking(probe, fingerprint, learns)
-    return Discovery(probe, wanted, fingerprint, formula, lacks, frozenset(ignored), learns)
+    found = Discovery(probe, wanted, fingerprint, formula, lacks, frozenset(ignored), learns)
+    return replace(found, compiles=compiles_itself(probe), synchronises=calls_collectives(probe))
 
 
 def _why_no_batch_norm(probe: Probe) -> str:

@@ -19,7 +19,7 @@ from verification.common.errors import describe
 from verification.common.files import shown_path
 from verification.reference.precision import Array, Precision
 from verification.reference.stages import FOREIGN_ORIGIN, RUNNING_STATISTICS, output_stage
-from verification.subjects.drive import global_state
+from verification.subjects.drive import compilation, global_state
 
 NOT_THE_USERS = (
     *(f"{module.__path__[0]}{os.sep}" for module in (np, torch)),
@@ -34,6 +34,10 @@ class LayerError(Exception):
     def __init__(self, doing: str, message: str, stage: str = "") -> None:
         super().__init__(f"{doing} {message}")
         self.doing, self.message, self.stage = doing, message, stage
+
+    @cached_property
+    def exception(self) -> str:
+        return type(self.__cause__).__name__ if self.__cause__ else ""
 
     @cached_property
     def origin(self) -> str:
@@ -53,11 +57,23 @@ class BadResult(LayerError):
     result: Any = None
 
 
+class Refused(LayerError):
+    """A transformation would not take the layer, or the layer would not take its shard."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__("it", f"was refused: {reason}")
+        self.reason = reason
+
+
+class Unavailable(Exception):
+    """A transformation cannot be tried here, through no fault of the layer's."""
+
+
 @contextmanager
 def blamed(doing: str, stage: str = "") -> Iterator[None]:
     try:
         yield
-    except LayerError:
+    except (LayerError, Unavailable):
         raise
     except Exception as error:
         raise LayerError(doing, f"raised {describe(error)}", stage) from error
@@ -86,6 +102,7 @@ class Run:
 class Layer(ABC):
     device = "cpu"
     movable = False  # it has a .to()
+    stance = compilation.OFF  # for a layer that compiles itself
 
     def __init__(self, precision: Precision, channel_axis: int, roles: Mapping[str, str]) -> None:
         self.precision, self.channel_axis, self.roles = precision, channel_axis, dict(roles)
@@ -124,6 +141,10 @@ class Layer(ABC):
         stage = RUNNING_STATISTICS if role.startswith("running") else ""
         return Reading(role, self.tensor(self.roles[role]), stage)
 
+    def readings(self, role: str) -> list[Reading]:
+        """One for each process that holds it."""
+        return [self.read(role)]
+
     def values(self, role: str) -> Array:
         if role not in self.roles or (values := self.read(role).values) is None:
             raise LayerError("it", f"has no {role}")
@@ -136,7 +157,11 @@ class Layer(ABC):
     @contextmanager
     def calling(self, doing: str, stage: str = "") -> Iterator[None]:
         """Run the layer's own code: blame it for exceptions, and undo its global changes."""
-        with blamed(doing, stage), global_state.kept(self.disturbed, self.device):
+        with (
+            blamed(doing, stage),
+            global_state.kept(self.disturbed, self.device),
+            compilation.taking(self.stance),
+        ):
             yield
 
     def to_own_axis(self, values: Array) -> Array:

@@ -159,6 +159,8 @@ class ObjectLayer(Layer):
         switch = self.handling.switch
         return {switch.name: switch.value(bool(self.training))} if switch.kind == "keyword" else {}
 
+    def further(self, x: Any) -> dict[str, Any]:
+        return {k: v(x) if callable(v) else v for k, v in self.handling.forward_args.items()}
+
     def call(self, x: Any) -> Any:
-        further = {k: v(x) if callable(v) else v for k, v in self.handling.forward_args.items()}
-        return forward_of(self.module)(x, **self.keywords(), **further)
+        return forward_of(self.module)(x, **self.keywords(), **self.further(x))

@@ -14,20 +14,19 @@ RAISE = dis.opmap["RAISE_VARARGS"]  # what `raise` and `assert` compile to
 def refuses(call: Callable[[], object]) -> bool:
     """Whether the call ends in the layer's own check, in Python or in compiled code."""
     try:
-        with _Operations() as operations:
+        with Operations() as operations:
             call()
-    except BadResult:
-        return False
     except LayerError as error:
-        cause = error.__cause__
-        if cause is None or cause is operations.failure:
-            # torch has no such kernel, and says so; any other complaint of its is an accident.
-            return isinstance(cause, NotImplementedError)
-        return _is_raised_by_a_statement(cause) or type(cause) in (
-            RuntimeError,
-            NotImplementedError,
-        )
+        return is_refusal(error, operations)
     return False
+
+
+def is_refusal(error: LayerError, operations: "Operations") -> bool:
+    cause = error.__cause__
+    if isinstance(error, BadResult) or cause is None or cause is operations.failure:
+        # torch has no such kernel, and says so; any other complaint of its is an accident.
+        return isinstance(cause, NotImplementedError)
+    return _is_raised_by_a_statement(cause) or type(cause) in (RuntimeError, NotImplementedError)
 
 
 def _is_raised_by_a_statement(error: BaseException) -> bool:
@@ -39,12 +38,12 @@ def _is_raised_by_a_statement(error: BaseException) -> bool:
     return last.tb_frame.f_code.co_code[last.tb_lasti] == RAISE
 
 
-class _Operations(torch.overrides.TorchFunctionMode):
+class Operations(torch.overrides.TorchFunctionMode):
     """Keeps the exception that came out of one of torch's own operations."""
 
     failure: Exception | None = None
 
-    def __enter__(self) -> "_Operations":
+    def __enter__(self) -> "Operations":
         super().__enter__()
         return self
 

@@ -43,6 +43,17 @@ class TorchLayer(ObjectLayer):
         self.movable = hasattr(self.module, "to")
         self.upstream: list[torch.Tensor] = []  # what the last backward was handed
         self._runs, self._saved = 0, b""
+        self.transformed: Any = None  # makes its calls, if they are no plain ones
+
+    def call(self, x: Any) -> Any:
+        if self.transformed is None:
+            return super().call(x)
+        return self.transformed(x, self.keywords() | self.further(x))
+
+    def readings(self, role: str) -> list[Reading]:
+        others = self.transformed.elsewhere(self.roles[role]) if self.transformed else []
+        own = self.read(role)
+        return [own, *(replace(own, values=values) for values in others)]
 
     def cast(self) -> None:
         self.note(f"layer.to({self.state_dtype})")

@@ -1,0 +1,144 @@
+"""What only a transformation, or a second process, can show.
+
+The claims of other topics run under those too; engine/transformed.py lists which.
+"""
+
+from verification.harness.checker import Checker
+from verification.harness.claim import CONVENTION, FIELD, MATHS, ONE, TORCH_DOCS, Topic
+from verification.harness.pair import Pair
+from verification.harness.provisos import DIFFERENTIABLE, Proviso, has_any
+from verification.reference import oracle
+from verification.reference.cases import Case
+from verification.reference.conventions import PARAMETERS, STATISTICS
+from verification.reference.oracle.derivatives import directional_derivative
+from verification.reference.stages import (
+    RECOMPUTED,
+    RUNNING_STATISTICS,
+    TRAINING_GRADIENTS,
+    gradient_stage,
+)
+from verification.reference.transformations import PROCESSES
+from verification.subjects.discover import features
+from verification.subjects.drive.layer import Reading
+from verification.subjects.processes.sharded import SUMMED, Sharded
+from verification.subjects.transformations import operators
+from verification.subjects.transformations.functional import derivative, movable_parameters
+
+topic = Topic("transformations", FIELD, "It is right in a plain call, and wrong as it is shipped.")
+
+
+@topic.claim(
+    MATHS,
+    under=["compile", "export"],
+    dtypes=ONE,
+    provided=[
+        Proviso(
+            lambda checker, case: _operator_calls(checker, case), "it calls no operator of its own"
+        )
+    ],
+    explains=["transformed"],
+    fault="A custom operator does not do what it declares",
+    effect="A compiler trusts the declaration, and so drops updates or misreads results.",
+    fix="Name each tensor that it writes to in mutates_args, and have its fake kernel return the "
+    "shapes, dtypes and strides of the real one.",
+)
+def operators_are_declared_truly(checker: Checker, case: Case) -> None:
+    """Each custom operator declares what it mutates, and its fake kernel matches the real one."""
+    for call in _operator_calls(checker, case):
+        for what, message in operators.untruths(call).items():
+            checker.require(not message, what, message)
+
+
+def _operator_calls(checker: Checker, case: Case) -> list[operators.OperatorCall]:
+    def step(checker: Checker, case: Case) -> None:
+        Pair(checker, case).call(grad=True).expect_all()
+
+    with operators.Recorder() as recorder:
+        checker.fresh().run(step, case.plain)
+    return recorder.calls
+
+
+@topic.claim(
+    MATHS,
+    under=["func"],
+    dtypes=ONE,
+    needs=[features.GRADIENTS],
+    provided=[
+        DIFFERENTIABLE,
+        Proviso(
+            lambda checker, case: "_of_" not in case.way or checker.has(features.SECOND_ORDER),
+            "it has no second-order gradients",
+        ),
+    ],
+    rarity=3,
+    fault="A forward-mode or higher derivative is wrong",
+    effect="Jacobians, Hessians and physics-informed losses get wrong values.",
+    fix="Let the tangent flow through the batch mean and variance, as the gradient does, and "
+    "write the jvp and backward rules with differentiable operations on the inputs.",
+)
+def derivatives_agree_in_every_mode(checker: Checker, case: Case) -> None:
+    """Forward mode, and mixed second and third derivatives, follow the formula."""
+    pair, batch, other = Pair(checker, case.plain), checker.batch(case), checker.batch(case, 1)
+    axes = (0, *range(2, case.rank))
+    direction = {"input": other.dy * batch.x.std(axes, keepdims=True)}
+    direction |= {role: other.state[role] for role in movable_parameters(pair.torch)}
+    found = derivative(pair.torch, case.way, case.training, batch.x, batch.dy, direction)
+    order, on_batch = case.way.count("_of_") + 1, case.training or not pair.has_statistics
+    expected = directional_derivative(
+        order, batch.x, batch.dy, direction, pair.state, pair.formula, pair.arithmetic, on_batch
+    )
+    name = f"{('first', 'second', 'third')[order - 1]} derivative"
+    checker.expect(Reading(name, found, gradient_stage(case.training)), expected)
+
+
+@topic.claim(
+    MATHS,
+    under=["checkpoint"],
+    dtypes=ONE,
+    needs=[features.READABLE_STATS, features.BATCH_STATISTICS, features.GRADIENTS],
+    provided=[Proviso(lambda _, case: case.training, "eval moves no statistics")],
+    source=TORCH_DOCS,
+    fault="A checkpointed step moves the statistics more than once",
+    effect="The statistics follow the last batches more closely than the momentum says.",
+    fix="Skip the update while backward recomputes, as checkpoint's context_fn allows.",
+)
+def one_step_moves_statistics_once(checker: Checker, case: Case) -> None:
+    """Although backward runs the forward call again, one step moves the statistics once."""
+    pair = Pair(checker, case)
+    (call := pair.call(grad=True)).backward()
+    once, twice = pair.state, call.step.updated(pair.state)
+    if _has_state(pair, twice) and not _has_state(pair, once):
+        message = "backward has moved the running statistics a second time"
+        checker.require(False, RECOMPUTED, message, RUNNING_STATISTICS)
+    else:
+        pair.expect_statistics()
+
+
+def _has_state(pair: Pair, state: oracle.State) -> bool:
+    expected = {role: state.expected(role, pair.arithmetic) for role in STATISTICS}
+    return all(e.ratios(pair.layer.values(role)).max() <= 1 for role, e in expected.items())
+
+
+@topic.claim(
+    CONVENTION,
+    under=[PROCESSES],
+    dtypes=ONE,
+    needs=[features.GRADIENTS, features.PARAMETER_GRADIENTS],
+    provided=[
+        has_any(PARAMETERS, "it has no scale or shift"),
+        Proviso(lambda _, case: case.training and case.way == "even", "one step shows it"),
+    ],
+    source=TORCH_DOCS,
+    fault="Parameter gradients are reduced twice under DistributedDataParallel",
+    effect="The scale and the shift get gradients that are too large by the number of processes.",
+    fix="Return each process's own sums for the scale and the shift. Only dx needs the group's.",
+)
+def parameter_gradients_are_left_for_ddp(checker: Checker, case: Case) -> None:
+    """The processes' gradients of the scale and the shift add up to the whole batch's."""
+    pair = Pair(checker, case)
+    pair.call()
+    sharded = pair.torch.transformed
+    assert isinstance(sharded, Sharded)
+    checker.score.remark = f"parameter gradients are {sharded.convention()}"
+    message = "each process already holds the whole batch's gradient"
+    checker.require(sharded.convention() != SUMMED, "reduction", message, TRAINING_GRADIENTS)

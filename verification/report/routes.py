@@ -1,0 +1,58 @@
+"""How a subject did under each transformation, and across processes."""
+
+from dataclasses import dataclass
+
+from verification.common.grouping import distinct, grouped
+from verification.reference.transformations import TRANSFORMATIONS
+from verification.results.records import CheckResult
+from verification.results.verdicts import is_missing, worst
+
+LONGEST_REASON = 160
+
+
+@dataclass(frozen=True)
+class Route:
+    name: str
+    device: str
+    status: str  # a check's, or "refused"
+    cases: int
+    notes: list[str]
+
+
+def routes_of(checks: list[CheckResult]) -> list[Route]:
+    order = list(TRANSFORMATIONS)
+    own = [check for check in checks if check.execution.route]
+    own.sort(key=lambda check: order.index(check.execution.transformation))
+    groups = grouped(own, lambda check: (check.execution.route, check.device))
+    return [_route(name, device, group) for (name, device), group in groups.items()]
+
+
+def _route(name: str, device: str, checks: list[CheckResult]) -> Route:
+    decisive = worst(checks)
+    if decisive.status in ("passed", "not_applicable"):
+        decisive = next(filter(is_missing, checks), decisive)
+    takes = {way: refusal for check in checks for way, refusal in check.takes.items()}
+    refused = [way for way, refusal in takes.items() if refusal]
+    notes = distinct(check.remark for check in checks if check.remark)
+    cases = sum(check.cases or 0 for check in checks)
+    if takes and len(refused) == len(takes) and decisive.status in ("passed", "not_applicable"):
+        return Route(name, device, "refused", 0, [_short(takes[refused[0]])])
+    if refused:
+        notes.append(f"refused for {_listed(refused)}: {_short(takes[refused[0]])}")
+    elif others := sum(check.refused for check in checks):
+        notes.append(f"refused in {others} of its further cases")
+    if not cases:
+        notes.append(_short(decisive.reason))
+    return Route(name, device, decisive.status, cases, notes)
+
+
+def _listed(names: list[str]) -> str:
+    """A way that is refused in both modes is named once."""
+    ways = grouped(names, lambda name: name.partition(" ")[0])
+    return ", ".join(
+        way if same[1:] else same[0].replace(" ", " in ") for way, same in ways.items()
+    )
+
+
+def _short(reason: str) -> str:
+    return reason[:LONGEST_REASON] + "…" * (len(reason) > LONGEST_REASON)

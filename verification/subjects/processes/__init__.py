@@ -1,0 +1,1 @@
+"""Split each batch between worker processes that form one torch.distributed group."""
