@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from tests.zoo.base import Plain, axes, count, spread
+from tests.zoo.base import Plain, axes
 
 
 @torch.library.custom_op("zoo::undeclared_blend", mutates_args=())

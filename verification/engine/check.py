@@ -102,12 +102,16 @@ class Check(Task[CheckResult]):
             return replace(planned, status="not_applicable", reason=why_none)
         ways = transformed.ways_under(execution.transformation, lab.discovery, request)
         search = TransformedSearch(lab, claim, execution, ways, self._pinned)
+        tried = 0
         for case in cases:
-            search.run(Scenario(case, planned.dtype, bound))
+            if case.way not in lab.deadlocked:  # each further one would cost seconds
+                search.run(Scenario(case, planned.dtype, bound))
+                tried += 1
         refused = len(search.refused)
-        ran = replace(planned, cases=len(cases) - refused, refused=refused, takes=search.takes)
+        ran = replace(planned, cases=tried - refused, refused=refused, takes=search.takes)
         if not (ran.cases or search.leads):
-            return replace(ran, status="not_applicable", reason=f"refused: {search.refused[0]}")
+            reason = f"refused: {search.refused[0]}" if refused else "its processes deadlock there"
+            return replace(ran, status="not_applicable", reason=reason)
         result = judge(search, cases, self.loaded, ran)
         return replace(result, remark=lab.remarks.get(claim.body, ""))
 

@@ -1,5 +1,6 @@
 """Where any case can be run on one subject and device, and each failure is given its status."""
 
+from verification.reference.stages import DEADLOCK
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -41,6 +42,7 @@ class Lab:
         self.inheritance = Inheritance(device)
         self.refusals: dict[tuple[Scenario, Body], str] = {}  # by transformations
         self.remarks: dict[Body, str] = {}
+        self.deadlocked: set[str] = set()  # the ways of sharding in which that has happened
         self._outcomes: dict[Scenario, Outcome] = {}
 
     @cached_property
@@ -72,6 +74,7 @@ class Lab:
         score = self.checker(scenario.dtype, scenario.bound).run(body, scenario.case)
         self.refusals |= {(scenario, body): score.refusal} if score.refusal else {}
         self.remarks |= {body: score.remark} if score.remark else {}
+        self.deadlocked |= {scenario.case.way} if DEADLOCK in score.failures else set()
         if score.failures and Device(self.device).breakdown():
             raise BrokenDevice(list(score.failures.values())[-1].message)
         return score

@@ -29,7 +29,7 @@ ACROSS_PROCESSES = ("large_offsets_do_not_cancel",)  # merging moments is arithm
 FURTHER_DTYPES = {"compile": ("bfloat16_mixed",), PROCESSES: ALL}
 
 Changes = dict[str, Any]
-LARGER = 4, 67, 9, 11
+LARGER, ONE_PIXEL = (4, 67, 9, 11), (7, 5, 1, 1)
 # What the sweep changes in the plain case: under every transformation, then under the cheap ones.
 FEW: list[Changes] = [
     {"before": "same"},
@@ -163,6 +163,7 @@ def _swept(
             others = [other for other in ranks if other != rank][: 1 if is_costly else None]
             changes += FEW + MANY * (not is_costly) + [{"rank": other} for other in others]
             changes += [{"before": "smaller_batch"}] * (way == OWN)
+            changes += [{"shape": ONE_PIXEL}] * (under == PROCESSES)
         for change, training in ((c, training) for c in changes for training in (True, False)):
             case = plain_under(execution, way, change.get("rank", rank), training)
             case = case.but(**{name: value for name, value in change.items() if name != "rank"})

@@ -10,9 +10,9 @@ from verification.engine.symptom import Symptom
 from verification.harness.claim import Claim
 from verification.harness.score import Failure
 from verification.reference.precision import PRECISIONS
-from verification.reference.stages import CAPABILITIES, COUNTER, DEADLOCK, DTYPE, dwarfs
+from verification.reference.stages import CAPABILITIES, COUNTER, DTYPE, dwarfs
 from verification.reference.sweep.factors import FACTORS, Scenario, in_rank
-from verification.reference.sweep.triggers import Condition, holds, in_order
+from verification.reference.sweep.triggers import Condition, in_order
 from verification.reference.transformations import TRANSFORMATIONS, WAYS
 from verification.results.execution import Execution
 from verification.results.records import Status
@@ -35,9 +35,6 @@ class TransformedSearch(Search):
         self.refused: list[str] = []  # one reason for each case
 
     def run(self, scenario: Scenario) -> None:
-        stuck = (lead for lead in self.leads if lead.example.wrong == DEADLOCK)
-        if any(holds(lead.trigger, scenario.facts) for lead in stuck):
-            return  # each deadlock costs seconds, and the group
         if self.claim.is_scenario:
             self._act_out(scenario)
         else:
@@ -113,6 +110,8 @@ class TransformedSearch(Search):
     def _shrunk(self, symptom: Symptom) -> Symptom:
         if symptom.scenario.bound != "maths":
             symptom = self._again(symptom, symptom.scenario.softened()) or symptom
+        if plain := self._again(symptom, self._plain(symptom.scenario)):
+            return plain
         for index in range(len(list(self._plainer(symptom.scenario)))):
             plainer = list(self._plainer(symptom.scenario))[index]
             if plainer != symptom.scenario:

@@ -108,8 +108,8 @@ def shards_of(batch: int, processes: int, way: str) -> list[int]:
         return [batch]
     even = [(batch + rank) // processes for rank in range(processes)]
     odd = batch % processes
-    kept = {"even": even[odd], "uneven": even[odd] - 1, "single": 1, "empty": 0}[way]
-    kept = min(max(kept, 0), even[odd])
+    kept = {"even": even[odd], "uneven": max(even[odd] - 1, 1), "single": 1, "empty": 0}[way]
+    kept = min(kept, even[odd])
     even[odd - 1] += even[odd] - kept
     even[odd] = kept
     return even

@@ -104,7 +104,8 @@ def _convention(group: Group, arguments: Sequence[Any]) -> str:
     if not (alike := [index for index, same in enumerate(parts) if _are_alike(same)]):
         return LEFT
     total, whole = (
-        sum(float(abs(g).sum()) for i in alike if (g := found[i]) is not None) for found in (across, alone)
+        sum(float(abs(g).sum()) for i in alike if (g := found[i]) is not None)
+        for found in (across, alone)
     )
     return SUMMED if abs(total - group.size * whole) < abs(total - whole) else AVERAGED
 
