@@ -104,13 +104,13 @@ class Check(Task[CheckResult]):
         search = TransformedSearch(lab, claim, execution, ways, self._pinned)
         tried = 0
         for case in cases:
-            if case.way not in lab.deadlocked:  # each further one would cost seconds
+            if not lab.has_lost_processes(case):  # each further loss would cost seconds
                 search.run(Scenario(case, planned.dtype, bound))
                 tried += 1
         refused = len(search.refused)
         ran = replace(planned, cases=tried - refused, refused=refused, takes=search.takes)
         if not (ran.cases or search.leads):
-            reason = f"refused: {search.refused[0]}" if refused else "its processes deadlock there"
+            reason = f"refused: {search.refused[0]}" if refused else "its processes hang or die"
             return replace(ran, status="not_applicable", reason=reason)
         result = judge(search, cases, self.loaded, ran)
         return replace(result, remark=lab.remarks.get(claim.body, ""))

@@ -1,6 +1,5 @@
 """Where any case can be run on one subject and device, and each failure is given its status."""
 
-from verification.reference.stages import DEADLOCK
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,12 +12,14 @@ from verification.harness.claim import Claim
 from verification.harness.fitting import fitted, is_affordable
 from verification.harness.scenario import expect_scenario
 from verification.harness.score import Score
+from verification.reference.cases import Case
 from verification.reference.cases.case import LARGE_MEAN
 from verification.reference.precision import PRECISIONS
 from verification.reference.sweep.factors import Bound, Scenario
 from verification.results.execution import Execution
 from verification.subjects.discover.discovery import Discovery
 from verification.subjects.drive.device import BrokenDevice, Device
+from verification.subjects.processes.group import was_lost_in
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,6 @@ class Lab:
         self.inheritance = Inheritance(device)
         self.refusals: dict[tuple[Scenario, Body], str] = {}  # by transformations
         self.remarks: dict[Body, str] = {}
-        self.deadlocked: set[str] = set()  # the ways of sharding in which that has happened
         self._outcomes: dict[Scenario, Outcome] = {}
 
     @cached_property
@@ -74,7 +74,6 @@ class Lab:
         score = self.checker(scenario.dtype, scenario.bound).run(body, scenario.case)
         self.refusals |= {(scenario, body): score.refusal} if score.refusal else {}
         self.remarks |= {body: score.remark} if score.remark else {}
-        self.deadlocked |= {scenario.case.way} if DEADLOCK in score.failures else set()
         if score.failures and Device(self.device).breakdown():
             raise BrokenDevice(list(score.failures.values())[-1].message)
         return score
@@ -85,6 +84,10 @@ class Lab:
             symptoms = [Symptom.of(scenario, failure) for failure in score.failures.values()]
             self._outcomes[scenario] = Outcome(symptoms, score.compared, score.worst_ratio)
         return self._outcomes[scenario]
+
+    def has_lost_processes(self, case: Case) -> bool:
+        """Whether a case with such shards has left them hanging or dead."""
+        return was_lost_in(self.discovery.probe.driver, case.way)
 
     def entry_for(self, symptom: Symptom) -> Entry | None:
         covering = (entry for entry in self.entries if entry.covering(symptom))

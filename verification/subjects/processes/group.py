@@ -38,6 +38,7 @@ class Group:
         self.driver, self.device, self.size = driver, device, size
         self.workers: list[subprocess.Popen[bytes]] = []
         self.layers = 0  # how many it has built
+        self.lost_in: set[str] = set()  # the ways of sharding that have cost it its workers
         self.convention = ""  # of the parameters' gradients, once it is measured
 
     def ask(self, orders: Sequence[Order], shards: str) -> list[Any]:
@@ -139,6 +140,10 @@ def group_for(driver: Driver, device: str, size: int) -> Group:
         dismiss()
         _current.append(Group(driver, device, size))
     return _current[0]
+
+
+def was_lost_in(driver: Driver, way: str) -> bool:
+    return any(group.driver is driver and way in group.lost_in for group in _current)
 
 
 @atexit.register

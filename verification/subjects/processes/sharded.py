@@ -13,7 +13,7 @@ from verification.reference.transformations import shards_of
 from verification.subjects.drive.layer import LayerError
 from verification.subjects.drive.placement import to_array
 from verification.subjects.drive.torch_layer import TorchLayer
-from verification.subjects.processes.group import Group
+from verification.subjects.processes.group import Group, Order
 from verification.subjects.transformations.base import (
     Gradients,
     Transformed,
@@ -54,7 +54,7 @@ class Sharded(Transformed):
         grad_mode = "enable_grad" if torch.is_grad_enabled() else "no_grad"
         details = bool(self.layer.training), grad_mode, changed, [p for p in state if p not in own]
         inputs = (p.detach().cpu().requires_grad_(x.requires_grad) for p in x.split(sizes, axis))
-        answers = self.group.ask([("forward", (self.key, p, *details)) for p in inputs], shards)
+        answers = self._ask([("forward", (self.key, p, *details)) for p in inputs], shards)
         self.calls, self.states = call + 1, [after for _, after in answers]
         adopt(self.module, self.states[0])
 
@@ -62,7 +62,7 @@ class Sharded(Transformed):
             orders = [
                 ("backward", (self.key, call, p, [*own])) for p in dy.cpu().split(sizes, axis)
             ]
-            self.parts = self.group.ask(orders, shards)
+            self.parts = self._ask(orders, shards)
             dx, *others = zip(*self.parts, strict=True)
             given = [part for part, size in zip(dx, sizes, strict=True) if size]
             whole = None if any(part is None for part in given) else torch.cat(given, axis)
@@ -73,6 +73,13 @@ class Sharded(Transformed):
 
     def elsewhere(self, path: str) -> list[Array]:
         return [to_array(state[path]).ravel() for state in self.states[1:] if path in state]
+
+    def _ask(self, orders: Sequence[Order], shards: str) -> list[Any]:
+        try:
+            return self.group.ask(orders, shards)
+        finally:
+            if not self.group.workers:
+                self.group.lost_in.add(self.way)
 
     def _sum(self, parts: Sequence[Tensor | None]) -> Tensor | None:
         if not (given := [part for part in parts if part is not None]):
