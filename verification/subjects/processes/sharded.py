@@ -44,17 +44,16 @@ class Sharded(Transformed):
         axis = 0 if self.layer.channel_axis else 1
         sizes = shards_of(x.shape[axis], self.group.size, self.way)
         shards = f"with shards of {' and '.join(map(str, sizes))} samples"
-        state, known = state_of(self.module), self.states[0] if self.states else {}
+        state, training = state_of(self.module), bool(self.layer.training)
         own, call = trainable(state), self.calls
-        changed = {
-            path: tensor.detach().cpu()
-            for path, tensor in state.items()
-            if path not in known or not torch.equal(tensor.cpu(), known[path])
-        }
         grad_mode = "enable_grad" if torch.is_grad_enabled() else "no_grad"
-        details = bool(self.layer.training), grad_mode, changed, [p for p in state if p not in own]
+        frozen = [path for path in state if path not in own]
         inputs = (p.detach().cpu().requires_grad_(x.requires_grad) for p in x.split(sizes, axis))
-        answers = self._ask([("forward", (self.key, p, *details)) for p in inputs], shards)
+        orders = [
+            ("forward", (self.key, part, training, grad_mode, _news(state, known), frozen))
+            for part, known in zip(inputs, self.states or [{}] * len(sizes), strict=True)
+        ]
+        answers = self._ask(orders, shards)
         self.calls, self.states = call + 1, [after for _, after in answers]
         adopt(self.module, self.states[0])
 
@@ -66,7 +65,8 @@ class Sharded(Transformed):
             dx, *others = zip(*self.parts, strict=True)
             given = [part for part, size in zip(dx, sizes, strict=True) if size]
             whole = None if any(part is None for part in given) else torch.cat(given, axis)
-            return [None if g is None else g.to(x.device) for g in (whole, *map(self._sum, others))]
+            sums = (self._sum(parts, training) for parts in others)
+            return [None if g is None else g.to(x.device) for g in (whole, *sums)]
 
         y = torch.cat([y for (y, _), size in zip(answers, sizes, strict=True) if size], axis)
         return joined(y.to(x.device), [x, *own.values()], backward)
@@ -81,10 +81,10 @@ class Sharded(Transformed):
             if not self.group.workers:
                 self.group.lost_in.add(self.way)
 
-    def _sum(self, parts: Sequence[Tensor | None]) -> Tensor | None:
+    def _sum(self, parts: Sequence[Tensor | None], training: bool) -> Tensor | None:
         if not (given := [part for part in parts if part is not None]):
             return None
-        is_whole = _are_alike(given) and self.convention() == SUMMED
+        is_whole = training and _are_alike(given) and self.convention() == SUMMED
         return given[0] if is_whole else torch.stack(given).double().sum(0).to(given[0].dtype)
 
     def convention(self) -> str:
@@ -93,6 +93,15 @@ class Sharded(Transformed):
             with suppress(LayerError):
                 self.group.convention = _convention(self.group, self.recipe[0])
         return self.group.convention
+
+
+def _news(state: dict[str, Tensor], known: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Each call starts from the first process's state, as under DistributedDataParallel."""
+    return {
+        path: tensor.detach().cpu()
+        for path, tensor in state.items()
+        if path not in known or not torch.equal(tensor.cpu(), known[path])
+    }
 
 
 def _convention(group: Group, arguments: Sequence[Any]) -> str:
