@@ -75,6 +75,8 @@ class BranchesOnScripting(nn.BatchNorm2d):
     def forward(self, x):
         self._check_input_dim(x)
         eps = 1e-3 if torch.jit.is_scripting() and not self.training else self.eps
+        if self.training:
+            self.num_batches_tracked.add_(1)
         state = self.running_mean, self.running_var, self.weight, self.bias
         return nn.functional.batch_norm(x, *state, self.training, self.momentum, eps)
 

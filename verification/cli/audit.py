@@ -16,7 +16,7 @@ from torch import distributed
 from verification.auditing import checkpoint, known, together
 from verification.common.errors import UsageError, describe
 from verification.engine.known.accept import check_writable
-from verification.report import folder
+from verification.report import folder, job_summary
 from verification.report.terminal import summary
 from verification.report.wording import plural
 from verification.results.audits import Audit
@@ -46,6 +46,7 @@ def run(options: Namespace) -> tuple[Results, list[str]]:
             ]
     finally:
         page = folder.write_checks(results, options.out)
+    job_summary.append(results)
     return results, [*summary(results, page), *accepted]
 
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from verification.common.errors import UsageError
 from verification.engine.known.accept import accept, check_writable
-from verification.report import folder, tables
+from verification.report import folder, job_summary, tables
 from verification.report.terminal import summary
 from verification.report.wording import plural
 from verification.results import files
@@ -53,6 +53,7 @@ def check(options: Namespace) -> int:
         page = folder.write_checks(found, out)
     if supervisor.recorder.usage_error:
         raise UsageError(supervisor.recorder.usage_error)
+    job_summary.append(found)
     _show([*summary(found, page, brief=not options.targets), *accepted])
     return EXIT_STATUS[found.verdict]
 
@@ -121,6 +122,7 @@ def claims(options: Namespace) -> int:
 def report(options: Namespace) -> int:
     merged = merge([files.load(run) for run in options.runs])
     _show(summary(merged, folder.write_checks(merged, options.out), brief=True))
+    job_summary.append(merged)
     return EXIT_STATUS[merged.verdict]
 
 

@@ -34,6 +34,7 @@ class Check(Task[CheckResult]):
         return Step(self.loaded.target, self.execution, self.claim.name)
 
     def planned(self) -> CheckResult:
+        rerun = self.loaded.request.rerun(self.loaded.target, self.claim.name, self.execution, None)
         return CheckResult(
             subject=self.loaded.target,
             claim=self.claim.name,
@@ -44,6 +45,7 @@ class Check(Task[CheckResult]):
             ratio=None,
             reason=self.why_not_yet,
             required=self.required and self.is_asked_for,
+            rerun=rerun if self.device.is_here else "",
             under=self.execution.under,
             processes=self.execution.processes,
         )

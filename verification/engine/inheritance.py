@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from verification.claims import CATALOGUE
+from verification.engine import nested_jvp
 from verification.engine.known.entries import Entry, load
 from verification.engine.sound_kernel import SoundKernel
 from verification.engine.symptom import Symptom
@@ -94,6 +95,8 @@ def _is_the_tools(symptom: Symptom, body: Body, checker: Checker, device: str) -
     case, quantity = symptom.scenario.case, symptom.failure.quantity
     if case.processes > 1 or case.way == OWN:
         return False
+    if case.way == "jvp_of_jvp" and nested_jvp.is_lost_by_torch(lambda: checker.run(body, case)):
+        return True
     theirs = _stock_in_place_of(checker, device).run(body, case).failures.get(quantity)
     own = theirs and checker.run(body, case).failures.get(quantity)
     return bool(own and theirs and _agree(own, theirs))

@@ -73,8 +73,8 @@ def _settle_status(lead: Lead, claim: Claim, lab: Lab, loaded: LoadedSubject) ->
     if lead.status != "known" and is_plain and (entry := listed_cases.covering(lab, claim, lead)):
         lead.status, lead.reason = "known", entry.reason
     elif lead.status == "inherited" and loaded.subject.reviewed is None:
-        unlisted = f"torch's own kernel is wrong here, on {lab.device}."
-        lead.reason = lead.reason or unlisted
+        culprit = "kernel" if is_plain else "layer"
+        lead.reason = lead.reason or f"torch's own {culprit} is wrong here, on {lab.device}."
     elif lead.status != "known":
         excusable = claim.level != CONVENTION and not claim.statements
         lead.status, lead.reason = "violated", ""

@@ -1,5 +1,6 @@
 """A short script that shows a wrong output or gradient with torch and NumPy alone."""
 
+import ast
 import inspect
 import sys
 from pathlib import Path
@@ -85,7 +86,7 @@ class _Writer:
             f'print("{failure.reading.name}[{index}] is", got, "and should be", expected)\n'
             'assert abs(got - expected) <= bound, "wrong beyond rounding"\n',
         ]
-        return _without_unused_imports("\n\n".join(sections))
+        return _for_the_prompt(_without_unused_imports("\n".join(sections)))
 
     def quote(self, helper: Any) -> str:
         self.helpers[helper] = inspect.getsource(helper).rstrip()
@@ -180,3 +181,12 @@ def _without_unused_imports(source: str) -> str:
         return not line.startswith(("import ", "from ")) or source.count(line.split()[-1]) > 1
 
     return "\n".join(filter(used, source.split("\n")))
+
+
+def _for_the_prompt(source: str) -> str:
+    """Python's prompt ends a block at a blank line, and only there."""
+    lines = [line for line in source.splitlines() if line.strip()]
+    for statement in ast.parse("\n".join(lines)).body:
+        if hasattr(statement, "body") and statement.end_lineno:
+            lines[statement.end_lineno - 1] += "\n"
+    return "\n".join(lines) + "\n"

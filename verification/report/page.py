@@ -1,5 +1,6 @@
 """The part of the page above pytest-html's log."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -9,13 +10,15 @@ import jinja2
 
 from verification.common.grouping import distinct, grouped
 from verification.report import tables, wording
+from verification.report.routes import routes_of
 from verification.results.records import (
     CheckResult,
     ClaimInfo,
+    Judged,
     Results,
     Status,
 )
-from verification.results.verdicts import is_missing, worst
+from verification.results.verdicts import is_counted, most_telling
 
 TEMPLATES = Path(__file__).parent / "templates"
 # Every state has a sign and a word besides its colour.
@@ -28,6 +31,7 @@ SIGNS = {
     **dict.fromkeys(("crashed", "error", "incomplete"), "!"),
     **dict.fromkeys(("not_applicable", "not_run", "not_measured"), "·"),
     "fixed": "↑",
+    "refused": "△",
     "advice": "·",
 }
 
@@ -41,7 +45,7 @@ def compile_templates() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"words": wording.words, "ratio": _ratio}
+    environment.filters |= {"words": wording.words, "ratio": _ratio, "sentence": _sentence}
     for name in environment.list_templates(["html"]):
         environment.get_template(name)
     return environment
@@ -52,27 +56,28 @@ def claim_reference(catalogue: list[ClaimInfo]) -> str:
 
 
 def fragment(results: Results) -> str:
-    """The verdicts and findings, for a notebook."""
+    """The verdicts and findings, for a notebook or a job summary."""
     template = compile_templates().get_template("fragment.html")
     return template.render(results=results, wording=wording, signs=SIGNS)
 
 
-def _statement_columns(results: Results) -> dict[str, list[str]]:
-    """For each subject its devices, with one column for those that are not here."""
-    absent = results.scope.absent[:1] if results.scope else []
-    own = grouped((s for s in results.statements if not s.experiment), lambda s: s.subject)
-    return {name: distinct([*(s.device for s in own[name]), *absent]) for name in own}
+def _columns(judged: Sequence[Judged]) -> list[tuple[str, str]]:
+    """Subjects and devices, without those that are not here and were not asked for."""
+    return distinct((r.subject, r.device) for r in judged if is_counted(r))
 
 
 def render(results: Results) -> str:
     plots: Any = None
     if results.experiments or results.benchmarks or results.audits:
         from verification.report import plots  # matplotlib is slow to import
-    columns = list(dict.fromkeys((c.subject, c.device) for c in results.checks))
+    columns = _columns(results.checks)
     names = [subject.name for subject in results.subjects]
     columns.sort(key=lambda column: names.index(column[0]))
     cells = _cells(results.checks)
     checked = {claim for _, claim, _ in cells}
+    failing = {claim for (_, claim, _), cell in cells.items() if cell.problems}
+    tested = _columns([statement for statement in results.statements if not statement.experiment])
+    routes = {subject.name: routes_of(results.checks_of(subject)) for subject in results.subjects}
     return (
         compile_templates()
         .get_template("page.html")
@@ -86,7 +91,9 @@ def render(results: Results) -> str:
             cells=cells,
             claims={claim.name: claim for claim in results.claims if claim.name in checked},
             statements=grouped(results.statements, lambda statement: statement.id),
-            statement_columns=_statement_columns(results),
+            statement_columns=tested,
+            troubled={c.name: c.topic for c in results.claims if c.name in failing},
+            routes={name: found for name, found in routes.items() if found},
         )
     )
 
@@ -108,19 +115,17 @@ def _cells(checks: list[CheckResult]) -> dict[tuple[str, str, str], Cell]:
 
 
 def _cell(number: int, checks: list[CheckResult]) -> Cell:
-    decisive = worst(checks)
-    if decisive.status in ("passed", "not_applicable"):
-        decisive = next(filter(is_missing, checks), decisive)
+    decisive = most_telling(checks)
     ratio = max((check.ratio for check in checks if check.ratio is not None), default=None)
-    problems = [c for c in checks if c.status not in ("passed", "not_applicable", "not_run")]
+    problems = [c for c in checks if c.status not in ("passed", "not_applicable") and is_counted(c)]
     return Cell(f"problem-{number}", decisive.status, decisive.reason, ratio, problems)
 
 
+def _sentence(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
 def _ratio(value: float | None) -> str:
-    return (
-        ""
-        if value is None
-        else "∞"
-        if value >= 1e99
-        else f"{value:.2g}".replace("e+0", "e").replace("e+", "e")
-    )
+    if value is None:
+        return ""
+    return "∞" if value >= 1e99 else f"{value:.2g}".replace("e+0", "e").replace("e+", "e")

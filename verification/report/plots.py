@@ -1,9 +1,9 @@
-"""The page's plots, as inline SVG that takes its text colour from the page."""
+"""The page's plots. Each panel is an inline SVG as wide as a phone, in the page's text colour."""
 
 import io
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from itertools import cycle
 from typing import Any
 
@@ -12,9 +12,11 @@ import numpy as np
 from markupsafe import Markup
 from matplotlib.figure import Figure
 
+from verification.common.grouping import distinct
 from verification.results.audits import Audit
-from verification.results.records import Benchmark, BenchmarkRow, Experiment, TrainingRun
+from verification.results.records import Benchmark, Experiment
 
+WIDTH = 3.6  # inches
 INK = "#010203"  # replaced by the page's own colour
 STYLE: Any = {
     **dict.fromkeys(
@@ -24,145 +26,130 @@ STYLE: Any = {
     "svg.hashsalt": "bnverify",
     "text.parse_math": False,
     "font.size": 9,
+    "axes.titlesize": 10,
+    "axes.grid": True,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "legend.frameon": False,
     "grid.alpha": 0.25,
 }
-# Each series has a marker of its own, so that colour is never the only cue.
-LOOKS = list(
-    zip(("#2f81f7", "#e08a00", "#1fa774", "#8b949e", "#d661a8", "#a371f7"), "os^xDv", strict=True)
-)
+COLOURS = "#2f81f7", "#e08a00", "#1fa774", "#8b949e", "#d661a8", "#a371f7"
+# Markers are hollow and shrink from series to series, so that equal curves all show.
+MARKERS = ("o", 11), ("s", 6.5), ("^", 3.5), ("x", 6), ("D", 8), ("v", 5)
+DASHES = "-", "--", ":"
+Looks = dict[str, dict[str, Any]]
 
 
-class Plot:
-    def __init__(self, figure: Figure, names: list[str]) -> None:
-        self.figure, self.svg = figure, Markup()
-        self.looks: dict[str, Any] = {
-            name: {"color": colour, "marker": marker, "markersize": 5}
-            for name, (colour, marker) in zip(names, cycle(LOOKS))
-        }
+def _looks(names: Iterable[str]) -> Looks:
+    styles = zip(distinct(names), cycle(COLOURS), cycle(MARKERS), cycle(DASHES))
+    return {
+        name: {"color": colour, "marker": marker, "ms": size, "ls": dashes, "mfc": "none"}
+        for name, colour, (marker, size), dashes in styles
+    }
 
 
-@contextmanager
-def _plot(height: float, names: list[str], description: str) -> Iterator[Plot]:
+def _panel(title: str, height: float, looks: Looks, draw: Callable[[Any], None]) -> Markup:
     with matplotlib.rc_context(STYLE):
-        plot = Plot(Figure((11, height), layout="constrained"), names)
-        yield plot
-        handles = [matplotlib.lines.Line2D([], [], **look) for look in plot.looks.values()]
-        plot.figure.legend(handles, names, loc="outside upper center", ncols=min(len(names), 5))
-        text = io.StringIO()
-        plot.figure.savefig(
-            text,
-            format="svg",
-            transparent=True,
-            metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")),
-        )
+        names = [_tail(name, 36) for name in looks]
+        columns = 2 if all(len(name) < 16 for name in names) else 1
+        figure = Figure((WIDTH, height + 0.2 * len(names) / columns), layout="constrained")
+        figure.suptitle(_tail(title, 40), size=10)
+        draw(figure.subplots())
+        if looks:
+            handles = [matplotlib.lines.Line2D([], [], **look) for look in looks.values()]
+            figure.legend(handles, names, loc="outside lower center", ncols=columns)
+        text, no_metadata = io.StringIO(), dict.fromkeys(("Date", "Creator", "Format", "Type"))
+        figure.savefig(text, format="svg", transparent=True, metadata=no_metadata)
     svg = text.getvalue().partition("<svg")[2].replace(INK, "currentColor")
     # Its style sheet would apply to the whole page.
     svg = re.sub(r"<style.*?</style>", "", svg, count=1, flags=re.DOTALL)
-    plot.svg = Markup('<svg role="img" aria-label="{}"').format(description) + Markup(svg)
+    return Markup('<svg role="img" aria-label="{}"').format(title) + Markup(svg)
 
 
-def _subjects(records: Sequence[TrainingRun | BenchmarkRow]) -> list[str]:
-    return list(dict.fromkeys(record.subject for record in records))
+def _tail(text: str, longest: int) -> str:
+    return text if len(text) <= longest else "…" + text[1 - longest :]
 
 
-def learning_curves(experiment: Experiment) -> Markup:
+def _downwards(axes: Any, labels: Sequence[str], step: int = 1) -> None:
+    axes.set_yticks(range(0, len(labels), step), labels[::step])
+    axes.set_ylim(len(labels) - 0.5, -0.5)
+
+
+def learning_curves(experiment: Experiment) -> list[Markup]:
     """The mean over seeds, in a band from the lowest to the highest."""
     runs, epochs = experiment.runs, np.arange(experiment.epochs) + 1
+    looks = _looks(run.subject for run in runs)
+
+    def draw(key: str, axes: Any) -> None:
+        for name, look in looks.items():
+            values = np.array([getattr(run, key) for run in runs if run.subject == name], float)
+            axes.plot(epochs, values.mean(0), **look)
+            band = values.min(0), values.max(0)
+            axes.fill_between(epochs, *band, color=look["color"], alpha=0.15, lw=0)
+        axes.set(xlabel="epoch")
+        axes.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)
+
     titles = {
         "loss": "training loss",
         "accuracy": "training accuracy",
         "test_accuracy": "test accuracy",
     }
-    with _plot(3.2, _subjects(runs), "Loss and accuracy by epoch") as plot:
-        for axes, (key, title) in zip(plot.figure.subplots(1, 3), titles.items(), strict=True):
-            for name, look in plot.looks.items():
-                values = np.array([getattr(run, key) for run in runs if run.subject == name], float)
-                axes.plot(epochs, values.mean(0), **look)
-                axes.fill_between(
-                    epochs, values.min(0), values.max(0), color=look["color"], alpha=0.15, lw=0
-                )
-            axes.set(title=title, xlabel="epoch")
-            axes.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)
-            axes.grid()
-    return plot.svg
+    return [_panel(title, 2.8, looks, partial(draw, key)) for key, title in titles.items()]
 
 
-def speed(benchmark: Benchmark) -> Markup:
+def speed(benchmark: Benchmark) -> list[Markup]:
     rows = benchmark.rows
-    labels = [f"{row.model} {tuple(row.shape)} {row.layout.replace('_', '-')}" for row in rows]
-    inputs = list(dict.fromkeys(labels))
-    panels = [
-        (operation, "ratio", operation)
-        for operation in dict.fromkeys(row.operation for row in rows)
-    ]
-    panels.append(("forward+backward", "kept_for_backward", "kept for backward"))
-    with _plot(
-        1.4 + 0.36 * len(inputs), _subjects(rows), "Time as a ratio to torch's, and memory"
-    ) as plot:
-        for axes, (operation, key, title) in zip(
-            plot.figure.subplots(1, len(panels), sharey=True), panels, strict=True
-        ):
-            for row, label in zip(rows, labels, strict=True):
-                if row.operation == operation and getattr(row, key) is not None:
-                    nudge = (list(plot.looks).index(row.subject) / len(plot.looks) - 0.4) / 2
-                    axes.plot(
-                        getattr(row, key), inputs.index(label) + nudge, **plot.looks[row.subject]
-                    )
-            if key == "ratio":
-                axes.set(xscale="log", xlabel="time / torch's")
-                axes.xaxis.set(
-                    major_formatter="{x:g}", minor_formatter=matplotlib.ticker.NullFormatter()
-                )
-                axes.axvline(1, color=INK, lw=0.6)
-            else:
-                axes.set(xlim=0, xlabel="memory / input's")
-            axes.set(
-                title=title,
-                yticks=range(len(inputs)),
-                yticklabels=inputs,
-                ylim=(len(inputs) - 0.5, -0.5),
-            )
-            axes.grid()
-    return plot.svg
+    labels = [f"{'x'.join(map(str, row.shape))}\n{row.layout.replace('_', '-')}" for row in rows]
+    inputs, looks = distinct(labels), _looks(row.subject for row in rows)
+
+    def draw(operation: str, key: str, axes: Any) -> None:
+        for row, label in zip(rows, labels, strict=True):
+            if row.operation == operation and getattr(row, key) is not None:
+                axes.plot(getattr(row, key), inputs.index(label), **looks[row.subject])
+        if key == "ratio":
+            axes.set(xscale="log", xlabel="time / torch's")
+            no_labels = matplotlib.ticker.NullFormatter()
+            axes.xaxis.set(major_formatter="{x:g}", minor_formatter=no_labels)
+            axes.axvline(1, color=INK, lw=0.6)
+        else:
+            axes.set(xlim=0, xlabel="memory / input's")
+        _downwards(axes, inputs)
+
+    panels = {name: (name, "ratio") for name in distinct(row.operation for row in rows)}
+    panels["kept for backward"] = "forward+backward", "kept_for_backward"
+    height = 1 + 0.38 * len(inputs)
+    return [_panel(title, height, looks, partial(draw, *of)) for title, of in panels.items()]
 
 
-def drift(audit: Audit) -> Markup:
+def drift(audit: Audit) -> list[Markup]:
     layers = [layer for layer in audit.layers if layer.drift is not None]
-    views = {"earlier layers on batch statistics": "drift", "plain eval": "drift_in_eval"}
-    with _plot(3.6, list(views), "Drift by layer, in the model's order") as plot:
-        axes = plot.figure.subplots()
-        for order, (name, key) in enumerate(views.items()):
+    views = {"plain eval": "drift_in_eval", "earlier layers on batch statistics": "drift"}
+    looks, step = _looks(views), -(-len(layers) // 60)
+
+    def draw(axes: Any) -> None:
+        for name, key in views.items():
             values = np.array([getattr(layer, key) for layer in layers], float)
-            axes.plot(values, lw=1, ls=("-", "--")[order], zorder=3 - order, **plot.looks[name])
-        step = -(-len(layers) // 60)
-        labels = [layer.name[-28:] for layer in layers][::step]
-        axes.set_xticks(range(0, len(layers), step), labels, rotation=90 * (len(layers) > 8))
+            axes.plot(values, range(len(layers)), lw=1, clip_on=False, **looks[name])
         if max(max(x.drift or 0, x.drift_in_eval or 0) for x in layers) > 5:
-            axes.set_yscale("symlog", linthresh=1)
-        axes.yaxis.set_major_formatter("{x:g}")
-        axes.set(ylim=0, ylabel="drift, in stds")
-        axes.grid()
-    return plot.svg
+            axes.set_xscale("symlog", linthresh=1)
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.set(xlim=0, xlabel="drift, in stds")
+        _downwards(axes, [_tail(layer.name, 22) for layer in layers], step)
+
+    return [_panel("drift by layer", 1.4 + 0.17 * len(layers) / step, looks, draw)]
 
 
-def stored_against_measured(audit: Audit) -> Markup:
+def stored_against_measured(audit: Audit) -> list[Markup]:
+    def draw(statistics: dict[str, list[float]], word: str, axes: Any) -> None:
+        kind = "var" if word == "std" else word
+        pair = np.array([statistics[f"{side}_{kind}"] for side in ("measured", "stored")])
+        axes.plot(*(np.sqrt(abs(pair)) if word == "std" else pair), "o", color=COLOURS[0], ms=4)
+        axes.axline((0, 0), slope=1, color=INK, lw=0.6)
+        axes.set(xlabel=f"measured {word}", ylabel=f"stored {word}")
+
     worst = sorted((x for x in audit.layers if x.statistics), key=lambda x: -(x.drift or 0))
-    with _plot(5.4, ["a channel"], "Stored against measured statistics") as plot:
-        grid = plot.figure.subplots(2, len(worst), squeeze=False)
-        for column, layer in zip(grid.T, worst, strict=True):
-            for axes, (kind, word) in zip(column, (("mean", "mean"), ("var", "std")), strict=True):
-                pair = np.array(
-                    [layer.statistics[f"{side}_{kind}"] for side in ("measured", "stored")]
-                )
-                axes.plot(
-                    *(np.sqrt(abs(pair)) if kind == "var" else pair),
-                    lw=0,
-                    **plot.looks["a channel"],
-                )
-                axes.axline((0, 0), slope=1, color=INK, lw=0.6)
-                axes.set(xlabel=f"measured {word}", ylabel=f"stored {word}")
-            column[0].set_title(layer.name[-44:])
-    return plot.svg
+    return [
+        _panel(f"{layer.name}: {word}", 2.6, {}, partial(draw, layer.statistics, word))
+        for word in ("mean", "std")
+        for layer in worst
+    ]

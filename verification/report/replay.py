@@ -4,17 +4,22 @@ Replaying makes one path serve a live run, a run that crashed half way, and a me
 """
 
 import tempfile
+from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass
+from html import escape
 from pathlib import Path
 from typing import Any
 
 import pytest
 
+from verification.common.grouping import grouped
 from verification.common.isolation import run_pytest
 from verification.report import page
+from verification.report.wording import STATEMENT_STATUSES, words
 from verification.results.records import CheckResult, Judged, Results
 from verification.results.request import slug
-from verification.results.verdicts import fails_gate, is_missing
+from verification.results.verdicts import fails_gate, is_counted, is_missing
 
 
 def page_and_junit(results: Results) -> tuple[bytes, bytes]:
@@ -45,9 +50,63 @@ def page_and_junit(results: Results) -> tuple[bytes, bytes]:
         return html.read_bytes(), junit.read_bytes()
 
 
+@dataclass(frozen=True)
+class Row:
+    node: str
+    title: str  # the node id, before it was made safe
+    outcome: str  # as pytest-html has them
+    status: str  # in the summary's words; without one it is for JUnit alone
+    text: str = ""
+
+
+def rows_of(results: Results) -> Iterator[Row]:
+    absent = set()
+    tested = [s for s in results.statements if s.status != "not_applicable"]
+    judged: list[Judged] = [*tested, *results.checks]
+    for result in judged:
+        if is_counted(result):
+            yield _row(result, results.strict)
+        elif (node := f"{slug(result.subject)}::all[{slug(result.device)}]") not in absent:
+            absent.add(node)
+            yield Row(node, "", "skipped", "", result.explanation())
+    for audit in results.audits:
+        for finding in audit.findings:
+            yield Row(
+                f"{slug(audit.name)}::{slug(finding.cause)}",
+                f"{audit.name}::{finding.cause}",
+                "failed" if finding.fails_the_gate else "xfailed",
+                "advice" if finding.severity == "advice" else finding.status,
+                f"{finding.title}, in {', '.join(finding.layers)}: {finding.evidence}",
+            )
+        if audit.verdict.startswith("conforms"):
+            yield Row(f"{slug(audit.name)}::audit", f"{audit.name}::audit", "passed", "passed")
+    if results.verdict == "incomplete":
+        node, reason = "run::is_complete", results.unfinished or "incomplete"
+        yield Row(node, node, "error", "incomplete", reason)
+
+
+def _row(result: Judged, strict: bool) -> Row:
+    status, text = words(result.status), result.explanation()
+    if isinstance(result, CheckResult):
+        parts = result.subject, result.claim, str(result.execution)
+    else:
+        parts = result.subject, f"statement_{result.id}", result.device
+        status = STATEMENT_STATUSES.get(status, status)
+    if fails_gate(result, strict):
+        outcome = "failed"
+    elif is_missing(result):
+        outcome = "error"
+    elif result.status in ("passed", "fixed"):
+        outcome, text = "passed", ""
+    else:
+        outcome = "skipped" if result.status == "not_applicable" else "xfailed"
+    name = "{}::{}[{}]".format
+    return Row(name(*map(slug, parts)), name(*parts), outcome, status, text)
+
+
 class Replay:
     def __init__(self, results: Results) -> None:
-        self.results, self.summary = results, page.render(results)
+        self.rows, self.summary = list(rows_of(results)), page.render(results)
 
     def pytest_configure(self, config: pytest.Config) -> None:
         from pytest_metadata.plugin import metadata_key
@@ -58,62 +117,42 @@ class Replay:
         return True
 
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
-        for name, phase, outcome, text in self.rows():
-            extra: dict[str, Any] = {"wasxfail": text} if outcome == "xfailed" else {}
-            longrepr: Any = ("", 0, text) if outcome == "skipped" else text or None
-            ended: Any = outcome.replace("xfailed", "skipped")
-            steps = [(phase, ended, longrepr, extra), ("teardown", "passed", None, {})]
-            for when, result, detail, more in steps:
-                report = pytest.TestReport(name, (name, 0, name), {}, result, detail, when, **more)  # type: ignore[arg-type]
+        for row in self.rows:
+            self.current, place = row, (row.node, 0, row.node)
+            extra: dict[str, Any] = {"wasxfail": row.text} if row.outcome == "xfailed" else {}
+            longrepr: Any = ("", 0, row.text) if row.outcome == "skipped" else row.text or None
+            # pytest calls a failed setup an error.
+            phase: Any = "setup" if row.outcome == "error" else "call"
+            ended: Any = {"xfailed": "skipped", "error": "failed"}.get(row.outcome, row.outcome)
+            for report in (
+                pytest.TestReport(row.node, place, {}, ended, longrepr, phase, **extra),
+                pytest.TestReport(row.node, place, {}, "passed", None, "teardown"),
+            ):
                 session.config.hook.pytest_runtest_logreport(report=report)
         return True
 
-    def rows(self) -> Iterator[tuple[str, str, str, str]]:
-        """Node id, phase, outcome and text. pytest calls a failed setup an error."""
-        absent = set()
-        tested = [s for s in self.results.statements if s.status != "not_applicable"]
-        judged: list[Judged] = [*tested, *self.results.checks]
-        for check in judged:
-            subject, text = slug(check.subject), check.explanation()
-            if isinstance(check, CheckResult):
-                name = f"{subject}::{slug(check.claim)}[{slug(str(check.execution))}]"
-            else:
-                name = f"{subject}::statement_{check.id}[{slug(check.device)}]"
-            if fails_gate(check, self.results.strict):
-                yield name, "call", "failed", text
-            elif is_missing(check):
-                yield name, "setup", "failed", text
-            elif check.status == "not_run":  # one row for a device that is not here
-                if (subject, check.device) not in absent:
-                    absent.add((subject, check.device))
-                    yield f"{subject}::all[{slug(check.device)}]", "call", "skipped", text
-            elif check.status in ("passed", "fixed"):
-                yield name, "call", "passed", ""
-            else:
-                yield (
-                    name,
-                    "call",
-                    "skipped" if check.status == "not_applicable" else "xfailed",
-                    text,
-                )
-        for audit in self.results.audits:
-            for finding in audit.findings:
-                outcome = "failed" if finding.fails_the_gate else "xfailed"
-                text = f"{finding.title}, in {', '.join(finding.layers)}: {finding.evidence}"
-                yield f"{slug(audit.name)}::{slug(finding.cause)}", "call", outcome, text
-            if audit.verdict.startswith("conforms"):
-                yield f"{slug(audit.name)}::audit", "call", "passed", ""
-        if self.results.verdict == "incomplete":
-            yield "run::is_complete", "setup", "failed", self.results.unfinished or "incomplete"
-
     def pytest_html_report_title(self, report: Any) -> None:
         report.title = "BatchNorm conformance"
+        for outcome, rows in grouped(self.rows, lambda row: row.outcome).items():
+            counts = Counter(row.status for row in rows if row.status)
+            parts = ", ".join(f"{count} {status}" for status, count in counts.items())
+            report.outcomes[outcome]["label"] = f"({parts})" if len(counts) > 1 else "".join(counts)
 
     def pytest_html_results_summary(self, prefix: list[str]) -> None:
         prefix.append(self.summary)
 
     def pytest_html_results_table_header(self, cells: list[str]) -> None:
-        del cells[2:]  # a replay has no durations or links
+        """Its own first column stays for its filters, and is hidden."""
+        cells[1:] = [
+            f'<th class="sortable" data-column-type="{kind}">{title}</th>'
+            for kind, title in (("status", "Status"), ("testId", "Check"))
+        ]
 
     def pytest_html_results_table_row(self, cells: list[str]) -> None:
-        del cells[2:]
+        row = self.current
+        cells[1:] = [
+            f'<td class="col-status"><span class="{row.outcome}">{escape(row.status)}</span></td>',
+            f'<td class="col-testId">{escape(row.title)}</td>',
+        ]
+        if not row.status:
+            cells.clear()

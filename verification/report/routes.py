@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from verification.common.grouping import distinct, grouped
 from verification.reference.transformations import TRANSFORMATIONS
 from verification.results.records import CheckResult
-from verification.results.verdicts import is_missing, worst
+from verification.results.verdicts import most_telling
 
 LONGEST_REASON = 160
 
@@ -28,9 +28,7 @@ def routes_of(checks: list[CheckResult]) -> list[Route]:
 
 
 def _route(name: str, device: str, checks: list[CheckResult]) -> Route:
-    decisive = worst(checks)
-    if decisive.status in ("passed", "not_applicable"):
-        decisive = next(filter(is_missing, checks), decisive)
+    decisive = most_telling(checks)
     takes = {way: refusal for check in checks for way, refusal in check.takes.items()}
     refused = [way for way, refusal in takes.items() if refusal]
     notes = distinct(check.remark for check in checks if check.remark)

@@ -32,7 +32,7 @@ def experiment(record: Experiment) -> list[list[str]]:
             tests = [value for run in runs for value in getattr(run, key)[-5:]]
             cells.append(f"{min(tests):.2f} to {max(tests):.2f}" if tests else "")
         rows.append([runs[0].subject, *cells])
-    return rows
+    return rows if record.epochs > 1 else [row[:2] + row[3:] for row in rows]
 
 
 def learnt(record: Experiment) -> list[list[str]]:

@@ -11,7 +11,7 @@ from verification.results.records import Finding, Results, SubjectResult
 
 # Of a subject's new findings, how many get their numbers, and their fix. The page has all.
 MOST_FINDINGS, MOST_SPELT_OUT = 8, 3
-MOST_GAPS = 3
+MOST_GAPS, MOST_INHERITED = 3, 3
 
 
 def summary(results: Results, page: Path | None, brief: bool = False) -> list[str]:
@@ -130,7 +130,11 @@ def _findings(findings: list[Finding], can_be_rerun: bool) -> list[str]:
             lines += [f"     {text}" for text in (finding.when, finding.message) if text]
         if number <= MOST_SPELT_OUT:
             lines += [f"     {key}: {getattr(finding, key)}" for key in keys]
-    for finding in findings[len(new) :]:
+    others = findings[len(new) :]
+    if len(inherited := [f for f in others if f.status == "inherited"]) > MOST_INHERITED:
+        lines.append(f"  inherited from torch: {len(inherited)} faults, which the page lists")
+        others = [finding for finding in others if finding not in inherited]
+    for finding in others:
         label = wording.words(finding.status) + " from torch" * (finding.status == "inherited")
         unreviewed = f"{finding.title} [{finding.claim} on {', '.join(finding.devices)}]"
         lines.append(

@@ -7,20 +7,28 @@ from typing import Any
 from verification.common.grouping import distinct, grouped
 from verification.reference.conventions import CONVENTIONS, INITIAL_STATE, momentum_argument
 from verification.reference.transformations import PROCESSES, UNDER
-from verification.results.audits import Audit
+from verification.results.audits import Audit, AuditFinding
 from verification.results.findings import SWEEP
 from verification.results.records import (
+    STATUSES,
     Behaviour,
     CheckResult,
     Covered,
+    Finding,
     Judged,
     Results,
     StatementResult,
     SubjectResult,
 )
-from verification.results.verdicts import is_missing
+from verification.results.verdicts import is_counted, is_missing
 
 KINDS = {"bug": "bug", "convention": "other convention", "variant": "deliberate variant"}
+STATEMENT_STATUSES = {"passed": "as expected", "violated": "not as expected"}
+MEANINGS = {
+    "known": "is a fault that a known-deviations file lists, so it does not fail the gate.",
+    "inherited": "is a fault of torch's own, which the layer has by using torch.",
+    "unreviewed": "is a fault of a bundled layer on a device with no recorded baseline.",
+}
 
 
 def words(value: Any) -> str:
@@ -32,11 +40,23 @@ def words(value: Any) -> str:
 
 
 def counts(results: Results, subject: SubjectResult) -> str:
-    parts = [f"{count} {words(status)}" for status, count in subject.counts.items()]
+    found = Counter(check.status for check in results.checks_of(subject) if is_counted(check))
+    parts = [f"{found[status]} {words(status)}" for status in STATUSES if found[status]]
     statuses = Counter[str](statement.status for statement in results.statements_of(subject))
-    for status, phrase in (("passed", "as expected"), ("violated", "not as expected")):
+    for status, phrase in STATEMENT_STATUSES.items():
         parts += [f"{plural(statuses[status], 'statement')} {phrase}"] * bool(statuses[status])
     return ", ".join(parts)
+
+
+def tally(findings: Sequence[Finding | AuditFinding]) -> str:
+    return plural(len(findings), "finding") if findings else ""
+
+
+def meanings(results: Results) -> list[tuple[str, str]]:
+    """Of the statuses that need explaining, those that occur."""
+    found = {finding.status for subject in results.subjects for finding in subject.findings}
+    found |= {finding.status for audit in results.audits for finding in audit.findings}
+    return [(status, meaning) for status, meaning in MEANINGS.items() if status in found]
 
 
 def plural(count: int, noun: str) -> str:

@@ -97,6 +97,9 @@ def _phrase(text: str) -> str:
     levels = " or ".join(
         words.get(v, v if found.name == "dtype" else v.replace("_", " ")) for v in found.values
     )
+    if found.name == "way":  # "with even shards or with uneven shards" needs only one "with"
+        first, _, rest = levels.partition(" ")
+        levels = f"{first} {rest.replace(f' or {first} ', ' or ')}"
     if found.operator == "=":
         return sentence.format(levels)
     if found.values in (("contiguous",), ("none",)):

@@ -126,8 +126,9 @@ class CheckResult(Struct, frozen=True, omit_defaults=True):
     def explanation(self) -> str:
         text = f"{self.status}: {self.reason}" if self.reason else self.status
         if failure := self.smallest:
-            text += f"\n{failure.case}: {failure.message}\nrerun: {self.rerun}"
-        return text
+            text += f"\n{failure.case}: {failure.message}"
+        can_recur = self.smallest or self.status in ("crashed", "error")
+        return text + f"\nrerun: {self.rerun}" * bool(can_recur and self.rerun)
 
 
 class Finding(Struct, frozen=True):

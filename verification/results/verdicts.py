@@ -44,6 +44,18 @@ def worst(results: Iterable[J]) -> J:
     return min(results, key=lambda result: STATUSES.index(result.status))
 
 
+def most_telling(checks: Sequence[CheckResult]) -> CheckResult:
+    """The worst, or else one that is missing."""
+    if (found := worst(checks)).status in ("passed", "not_applicable"):
+        return next(filter(is_missing, checks), found)
+    return found
+
+
+def is_counted(result: Judged) -> bool:
+    """A device that is not here and was not asked for is named once, as not covered."""
+    return result.status != "not_run" or result.required
+
+
 def is_idle(results: Sequence[Judged]) -> bool:
     """Nothing was compared, and nothing is missing either."""
     return all(r.status in ("not_applicable", "not_run") and not is_missing(r) for r in results)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from verification.common.errors import UsageError
-from verification.report import folder
+from verification.report import folder, job_summary
 from verification.report.terminal import summary
 from verification.results.events import Ended, Event, Planned
 from verification.results.records import Results
@@ -50,6 +50,7 @@ class Reporter(Relay):
     def write(self, unfinished: str | None) -> None:
         results = without_idle_subjects(self.recorder.results(unfinished))
         self.lines = summary(results, folder.write_checks(results, self.out), brief=True)
+        job_summary.append(results)
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         if self.lines:
