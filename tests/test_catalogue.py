@@ -10,6 +10,9 @@ from verification.claims import CATALOGUE, TOPICS
 from verification.reference.stages import ALL_NUMBERS, NUMBERS
 from verification.subjects.drive.global_state import controlled
 
+# The faults for the others are in test_transformations.py and test_processes.py.
+PLAIN_CLAIMS = {name for name, claim in CATALOGUE.items() if not claim.under}
+
 
 def name(layer):
     return layer.__name__
@@ -33,18 +36,26 @@ def test_a_fault_is_caught_by_its_claims_as_one_finding(layer):
 def test_a_sound_layer_fails_nothing(layer, seed):
     subject = diagnose(layer, seed=seed, sample=1 if seed == SOUND.index(layer) % 5 else 6)
     assert (subject["verdict"], subject["findings"]) == ("conforms", [])
-    assert len(with_status(subject, "passed")) >= len(CATALOGUE) - 4
+    assert len(with_status(subject, "passed")) >= len(PLAIN_CLAIMS) - 4
 
 
 def test_each_claim_has_a_fault_to_catch():
-    assert {claim for claims in FAULTS.values() for claim in claims} == set(CATALOGUE) - {
+    assert {claim for claims in FAULTS.values() for claim in claims} == PLAIN_CLAIMS - {
         "capabilities_are_kept",  # it takes a change to the layer: see test_gate.py
         "saved_statistics_are_right",  # it takes a kernel: see test_kernels.py
     }
 
 
 def test_explanations_name_things_that_exist():
-    names = {*CATALOGUE, *TOPICS, *ALL_NUMBERS, *NUMBERS, "before", "backward raises"}
+    names = {
+        *CATALOGUE,
+        *TOPICS,
+        *ALL_NUMBERS,
+        *NUMBERS,
+        "before",
+        "backward raises",
+        "transformed",
+    }
     names |= {trait for c in CATALOGUE.values() for case in c.cases for trait in case.data.traits}
     assert {name for claim in CATALOGUE.values() for name in claim.explains} <= names
 

@@ -240,3 +240,20 @@ def test_parametrize_with_claims_needs_no_plugin(bnverify, layer_file):
     bnverify("check", target, "--level", "convention", "--known", "known.toml", "--accept")
     done = subprocess.run(["env", "KNOWN=known.toml", *words], capture_output=True, text=True)
     assert done.returncode == 0 and "1 xfailed" in done.stdout
+
+
+def test_in_github_actions_it_adds_to_the_job_summary(bnverify, layer_file, monkeypatch):
+    Path("summary.md").write_text("An earlier step.")
+    monkeypatch.setenv("GITHUB_STEP_SUMMARY", "summary.md")
+    target = layer_file("def with_running(self, x): raise RuntimeError('<b>a\\n\\n# b')")
+    assert bnverify("check", target, "--claim", "*_uses_*").status == 1
+    earlier, ours = Path("summary.md").read_text().strip().splitlines()
+    assert earlier == "An earlier step." and "&lt;b&gt;a" in ours and "<b>" not in ours
+    for text in (
+        "layer.py:BN",
+        "deviates",
+        "It raises RuntimeError",
+        "bnverify check",
+        "Not covered",
+    ):
+        assert text in ours

@@ -242,7 +242,7 @@ def test_a_narrowed_verdict_says_so_and_leaves_the_full_report_alone(bnverify, l
     stored = Path("reports/conformance.json").read_bytes()
     run = bnverify("check", target, *ONE)
     assert (
-        "verdict: conforms (only claims eps_default: 1 of 105 claims on cpu, in float32)" in run.out
+        "verdict: conforms (only claims eps_default: 1 of 109 claims on cpu, in float32)" in run.out
     )
     assert (
         bnverify(*shlex.split(full.results["subjects"][0]["findings"][0]["rerun"])[1:]).status == 1
@@ -302,3 +302,9 @@ def test_a_project_with_a_package_of_our_name_is_told_so(bnverify, folder, monke
     program = [sys.executable, "-c", "import bnverify; raise SystemExit(bnverify.main())"]
     done = subprocess.run([*program, "check"], capture_output=True, text=True)
     assert done.returncode == 2 and "hides bnverify's own package" in done.stderr
+
+
+def test_a_pin_on_a_misspelt_device_is_refused(bnverify):
+    Path("known.toml").write_text('format = 1\n[[takes]]\nsubject = "custom"\ndevice = "cdua"\n')
+    run = bnverify("check", "custom", *ONE, *KNOWN)
+    assert run.status == 2 and "[[takes]]: device takes a device type, not 'cdua'" in run.err

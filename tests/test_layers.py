@@ -43,3 +43,27 @@ def test_it_keeps_channels_last_and_allows_an_in_place_activation(training):
         assert y.is_contiguous(memory_format=torch.channels_last)
         gradients += torch.autograd.grad(y.square().sum(), x)
     torch.testing.assert_close(*gradients)
+
+
+def test_torchs_update_bn_finds_it():
+    batches = [torch.randn(4, 2, 3, 3) + 5 for _ in range(3)]
+    ours, theirs = layers.BatchNorm2d(2), nn.BatchNorm2d(2)
+    for layer in (ours, theirs):
+        torch.optim.swa_utils.update_bn(batches, nn.Sequential(layer))
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+@pytest.mark.parametrize("kind", [nn.SyncBatchNorm, layers.SyncBatchNorm])
+def test_it_converts_to_a_synchronised_layer_with_its_state(kind):
+    layer = layers.BatchNorm2d(2, eps=0.3, momentum=0.4)
+    layer(x := torch.randn(4, 2, 3, 3))
+    (converted,) = kind.convert_sync_batchnorm(nn.Sequential(layer.eval()))
+    assert type(converted) is kind and converted.weight is layer.weight
+    torch.testing.assert_close(converted(x), layer(x))
+
+
+def test_fx_keeps_it_as_one_node_that_follows_the_mode():
+    model, x = nn.Sequential(layers.BatchNorm2d(2)), torch.randn(4, 2, 3, 3)
+    traced = torch.fx.symbolic_trace(model)
+    assert [node.op for node in traced.graph.nodes] == ["placeholder", "call_module", "output"]
+    torch.testing.assert_close(traced.eval()(x), nn.BatchNorm2d(2).eval()(x))

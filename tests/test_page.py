@@ -1,18 +1,31 @@
 """The page in a real browser."""
 
+import io
+import re
+import shlex
 import shutil
+import subprocess
+import sys
+from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+from matplotlib.colors import to_rgb
+from matplotlib.image import imread
+from msgspec.structs import replace
 
+from tests.conftest import ROOT
 from tests.diagnosis import run_of
+from verification.report import plots
 from verification.report.folder import write
+from verification.results import files
 from verification.results.merge import merge
 
 CHROMIUM = shutil.which("chromium")
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="Debian's chromium is not installed")
 HOSTILE = "<script>window.hacked=1</script><img src=x onerror=window.hacked=1>"
+PHONE = {"width": 390, "height": 720}
 SOME = ("--dtype", "float32", "--device", "cpu")
 
 
@@ -49,14 +62,26 @@ def test_it_reads_without_javascript_on_a_phone(folder):
         )
         assert page.evaluate("document.documentElement.scrollWidth") <= 375
 
+        rows = page.locator(".matrix tr[id]:visible")
+        assert rows.count() == rows.filter(has=page.locator("a")).count() > 10
+        assert page.locator(".matrix thead th").all_inner_texts()[1:] == [
+            "tutorial cpu",
+            "torch cpu",
+        ]
         links = page.locator(".matrix a").all()
-        assert len(links) > 10
         for link in links:
             claim = link.locator("xpath=ancestor::tr/th").inner_text().replace(" ", "_")
             details = page.locator(link.get_attribute("href"))
             assert not details.is_visible()
             link.click()
             assert details.is_visible() and claim in details.locator("xpath=..").inner_text()
+
+        page.locator("#statement-6 a").first.click()
+        assert page.locator(".matrix tr:target").is_visible()
+        page.check("#all-claims")
+        assert rows.count() > 100
+        rows.last.scroll_into_view_if_needed()
+        assert 0 <= page.locator(".matrix thead th").last.bounding_box()["y"] < 700
 
 
 def test_a_layers_name_and_error_text_stay_text(bnverify, layer_file):
@@ -67,7 +92,87 @@ def test_a_layers_name_and_error_text_stay_text(bnverify, layer_file):
     assert bnverify("check", "named.py:subject", "--claim", "*_uses_*", *SOME).status == 1
     with opened(color_scheme="dark") as page:
         assert page.locator("#results-table tbody").count() == 3
+        assert page.inner_text("#glance a") == HOSTILE
+        assert page.locator(".col-testId").first.inner_text().startswith(HOSTILE)
         assert page.inner_text(".card h3") == HOSTILE and HOSTILE in page.inner_text(".finding dl")
         assert HOSTILE in page.locator(".log").first.text_content()
         assert page.evaluate("window.hacked") is None and page.locator("img[src=x]").count() == 0
         assert page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(16, 20, 26)"
+
+
+def test_the_first_screen_has_each_verdict_and_what_was_not_covered(bnverify):
+    run = bnverify("check", "--claim", "shift_starts_at_zero", "--claim", "half_precision_forward")
+    with opened(viewport=PHONE) as page:
+        lines = [" ".join(line.split()) for line in page.locator("#glance li").all_inner_texts()]
+        assert [line.split()[0] for line in lines] == ["torch", "tutorial", "custom"]
+        assert "conforms with exceptions" in lines[0] and lines[2] == "custom ✓ conforms"
+        assert "transformations" in page.inner_text("#not-covered")
+        assert "known-deviations file" in page.inner_text(".meaning")
+        for part in page.locator("#glance li, #not-covered, .meaning").all():
+            assert part.bounding_box()["y"] + part.bounding_box()["height"] <= PHONE["height"]
+
+        logged = Counter(page.locator(".col-status").all_inner_texts())
+        summarised = Counter()
+        for count, status in re.findall(r"(\d+) (known|passed|not applicable|not run)", run.out):
+            summarised[status] += int(count)
+        assert logged == summarised
+        assert all(f"{n} {status}" in page.inner_text(".filters") for status, n in logged.items())
+
+
+def test_a_findings_command_and_script_can_be_copied_and_pasted(bnverify):
+    target = f"{ROOT}/tests/zoo/field.py:SumsNeedADenseGradient"
+    bnverify("check", target, "--claim", "any_comb*", "--case", "*dy=scalar*", *SOME)
+    with opened(permissions=["clipboard-read", "clipboard-write"]) as page:
+        page.locator(".finding details summary").first.click()
+        copied = []
+        for what in ("command", "script"):
+            page.get_by_label(f"Copy the {what}").first.click()
+            copied.append(page.evaluate("navigator.clipboard.readText()"))
+        assert page.locator(".col-testId").first.inner_text().startswith(target)
+
+        page.locator(".matrix a").first.click()
+        page.reload()
+        assert page.locator(":target").is_visible()
+    assert bnverify(*shlex.split(copied[0])[1:]).status == 1
+    prompt = subprocess.run([sys.executable, "-i"], input=copied[1], capture_output=True, text=True)
+    assert re.findall(r"\w+Error.*", prompt.stderr) == ["AssertionError: wrong beyond rounding"]
+
+
+def test_a_crashed_check_has_its_rerun_command(bnverify, layer_file):
+    target = layer_file("def check(self, x): x.dtype == torch.float64 and sys.exit()")
+    bnverify("check", target, "--claim", "training_uses_*", "--device", "cpu")
+    with opened(color_scheme="dark") as page:
+        page.locator(".matrix a").first.click()
+        assert "--dtype float64" in page.inner_text(":target .command")
+        look = "e => [getComputedStyle(e).color, getComputedStyle(e).backgroundColor]"
+        assert page.locator(".logexpander").first.evaluate(look) == [
+            "rgb(227, 232, 238)",
+            "rgb(16, 20, 26)",
+        ]
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_plots_fit_a_phone_and_show_equal_curves(folder, scheme):
+    stored = files.load(ROOT / "tests/stored/format-1")
+    experiment = stored.experiments[0]
+    twins = [replace(experiment.runs[0], subject=name) for name in ("first", "second")]
+    write(replace(stored, experiments=[replace(experiment, runs=twins)]), Path("reports"))
+    with opened(viewport=PHONE, color_scheme=scheme) as page:
+        assert page.locator("svg").count() > 3
+        assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
+        texts = page.locator("svg text").evaluate_all("""all => all.map(text => {
+            const own = text.getBoundingClientRect();
+            const frame = text.closest("svg").getBoundingClientRect();
+            const style = getComputedStyle(text), { a, b } = text.getScreenCTM();
+            const scale = Math.hypot(a, b);
+            return [parseFloat(style.fontSize) * scale, style.fill,
+                    own.left >= frame.left - 1 && own.right <= frame.right + 1];
+        })""")
+        ink = page.evaluate("getComputedStyle(document.body).color")
+        assert min(size for size, _, _ in texts) >= 11
+        assert {(fill, is_inside) for _, fill, is_inside in texts} == {(ink, True)}
+
+        # Above the legend, which has both colours in any case.
+        picture = imread(io.BytesIO(page.locator("svg").first.screenshot()))[:220, :, :3]
+        for colour in plots.COLOURS[:2]:
+            assert (abs(picture - to_rgb(colour)).max(-1) < 0.1).sum() > 10

@@ -10,7 +10,7 @@ from verification.claims import CATALOGUE
 from verification.engine.known.entries import load
 from verification.subjects.bundled import TORCH_KNOWN
 
-FAULTS = {entry.reason for entry in load(TORCH_KNOWN, CATALOGUE)}
+FAULTS = {entry.reason for entry in load(TORCH_KNOWN, CATALOGUE) if not entry.found_by[2]}
 
 
 def reasons(subject, status):

@@ -4,6 +4,7 @@ Run it as `python -m tests.time_to_verdict`. The memory is the checking process'
 """
 
 import compileall
+import os
 import subprocess
 import sys
 import tempfile
@@ -36,12 +37,15 @@ COMMANDS = {
     "one layer of one rank": [*CHECK, "verification.layers:BatchNorm2d"],
     "one layer of four ranks": [*CHECK, "custom"],
     "a faulty layer": [*CHECK, f"{ROOT}/tests/zoo/field.py:ManyChannelsInBfloat16"],
+    "--processes 2": [*CHECK, "--processes", "2", "verification.layers:SyncBatchNorm"],
+    "--under all": [*CHECK, "--under", "all", "verification.layers:BatchNorm2d"],
 }
 
 
 def seconds(words, folder):
     start = time.perf_counter()
-    done = subprocess.run([sys.executable, *words], cwd=folder, capture_output=True)
+    cold = os.environ | {"TORCHINDUCTOR_CACHE_DIR": tempfile.mkdtemp(dir=folder)}
+    done = subprocess.run([sys.executable, *words], cwd=folder, env=cold, capture_output=True)
     assert done.returncode == ("zoo" in words[-1]), done.stderr
     return time.perf_counter() - start
 

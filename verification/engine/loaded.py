@@ -28,7 +28,7 @@ from verification.subjects.discover.advice import CannotDrive
 from verification.subjects.discover.discovery import Capabilities, Discovery, discover
 from verification.subjects.discover.doubts import doubts_about
 from verification.subjects.drive.adapter import is_adapter
-from verification.subjects.drive.device import CPU, Device, devices_for
+from verification.subjects.drive.device import CPU, Device, device_named, devices_for
 from verification.subjects.drive.global_state import controlled
 from verification.subjects.processes.collectives import group_of_one
 from verification.subjects.subject import Subject
@@ -77,7 +77,9 @@ class LoadedSubject:
     @cached_property
     def pins(self) -> dict[str, Pin]:
         """By device."""
-        listed = (pin for file in self._files for pin in load_pins(file))
+        listed = [pin for file in self._files for pin in load_pins(file)]
+        for pin in listed:
+            device_named(pin.device, f"{self.request.known}, [[takes]]: device")
         return {p.device: p for p in listed if is_meant(p.subject, self.name, self._other_targets)}
 
     @property

@@ -1,4 +1,4 @@
-"""torch does not differentiate an autograd.Function's jvp rule in forward mode, and says nothing."""
+"""torch silently fails to differentiate an autograd.Function's jvp rule in forward mode."""
 
 from collections.abc import Callable
 from functools import cache

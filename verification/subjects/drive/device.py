@@ -82,14 +82,14 @@ def _holds(device: str, dtype: torch.dtype) -> bool:
     return True
 
 
-def device_named(name: str) -> Device:
+def device_named(name: str, asker: str = "--device") -> Device:
     try:
         plain = torch.device(Device(name).type).index is None and name != "meta"
     except RuntimeError:
         plain = False
     if not plain:
         here = " and ".join(filter(None, ("cpu", accelerator())))
-        raise UsageError(f"--device takes a device type, not {name!r}; torch has {here} here")
+        raise UsageError(f"{asker} takes a device type, not {name!r}; torch has {here} here")
     return Device(name)
 
 

@@ -1,0 +1,111 @@
+"""Synchronised layers, across real processes."""
+
+import shlex
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.conftest import is_alive
+from tests.diagnosis import run_of
+from tests.zoo import distributed as zoo
+from verification import layers
+from verification.reference.transformations import shards_of
+from verification.report.routes import routes_of
+from verification.results.findings import SWEEP
+from verification.subjects.processes.group import dismiss
+
+REDUCTION = "parameter_gradients_are_left_for_ddp"
+SHARDED = {
+    "claims": [SWEEP, "large_offsets_*", REDUCTION],
+    "cases": ["*processes=*"],
+    "dtypes": ["float32"],
+}
+# The claim of its one finding, what is wrong, and a condition of the trigger.
+FAULTS = {
+    zoo.OneCountForAll: (SWEEP, "output", "training"),
+    zoo.AveragesVariances: (SWEEP, "output", "training"),
+    zoo.NanOnEmptyShard: (SWEEP, "output", "way=empty"),
+    zoo.DiesOnEmptyShard: (SWEEP, "a process", "way=empty"),
+    zoo.LocalBackward: (SWEEP, "input gradient", "training"),
+    zoo.OnlyTheFirstTracks: (SWEEP, "running_mean", "training"),
+    zoo.SumsOfSquares: ("large_offsets_do_not_cancel", "output", "data=large_mean"),
+    zoo.SumsParameterGradients: (REDUCTION, "reduction", "under=processes"),
+}
+
+
+@pytest.fixture(autouse=True)
+def no_workers_afterwards():
+    yield
+    dismiss()
+
+
+@pytest.mark.parametrize("processes", [2, 3, 5])
+def test_shards_are_what_their_way_says(processes):
+    for batch in range(3 * processes, 4 * processes):
+        even, uneven, single, empty = splits = [
+            shards_of(batch, processes, way) for way in ("even", "uneven", "single", "empty")
+        ]
+        assert {(sum(split), len(split)) for split in splits} == {(batch, processes)}
+        assert max(even) - min(even) <= 1 < max(uneven) - min(uneven)
+        assert (min(single), min(empty)) == (1, 0)
+    assert shards_of(2, 2, "uneven") == [1, 1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layer", FAULTS, ids=lambda layer: layer.__name__)
+def test_a_fault_is_one_finding_with_no_option(layer):
+    (finding,) = run_of(layer, **SHARDED).subjects[0].findings
+    claim, wrong, condition = FAULTS[layer]
+    assert (finding.status, finding.claim, finding.wrong) == ("violated", claim, wrong)
+    assert {condition, "under=processes"} <= set(finding.trigger)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("layer", "processes", "note"),
+    [
+        (layers.SyncBatchNorm, 3, "parameter gradients are left for DDP to reduce"),
+        (zoo.NeedsAGroup, 0, "parameter gradients are left for DDP to reduce"),
+        (zoo.AveragesParameterGradients, 0, "parameter gradients are averaged by the layer"),
+        (zoo.RefusesEmptyShard, 0, "refused for empty"),
+    ],
+)
+def test_a_sound_layer_is_clean(layer, processes, note):
+    results = run_of(layer, processes=processes, **SHARDED)
+    (route,) = routes_of(results.checks)
+    assert (results.verdict, route.name) == ("conforms", f"{processes or 2} processes")
+    assert route.cases > 100 and note in "; ".join(route.notes)
+
+
+@pytest.mark.slow
+def test_a_layer_that_does_not_synchronise_deviates_when_asked_to():
+    (finding, *_) = run_of("custom", processes=2, **SHARDED).subjects[0].findings
+    assert (finding.status, finding.wrong) == ("violated", "output")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("layer", "case", "shards"),
+    [
+        (zoo.SkipsEmptyShard, "* train *way=empty", "shards of 0 and 6 samples"),
+        (zoo.WaitsInEval, "*way=alone", "shards of 6 samples"),
+    ],
+)
+def test_a_deadlock_names_the_shards_and_leaves_no_process(layer, case, shards, monkeypatch):
+    monkeypatch.setattr("verification.subjects.processes.group.PATIENCE", 5)
+    before = set(psutil.Process().children(recursive=True))
+    (finding,) = run_of(layer, **SHARDED | {"cases": [case]}).subjects[0].findings
+    assert finding.wrong == "deadlock" and shards in finding.message
+    dismiss()
+    assert not [p for p in set(psutil.Process().children(True)) - before if is_alive(p.pid)]
+
+
+@pytest.mark.slow
+def test_the_command_shows_it_and_its_rerun_command_fails_too(bnverify):
+    narrowed = "--claim", SWEEP, "--case", "*way=empty", "--dtype", "float32", "--device", "cpu"
+    run = bnverify("check", "tests.zoo.distributed:NanOnEmptyShard", *narrowed)
+    assert run.status == 1 and "under 2 processes  violated" in run.out
+    assert 'id="routes"' in Path("reports/conformance.html").read_text()
+    (finding,) = run.results["subjects"][0]["findings"]
+    assert bnverify(*shlex.split(finding["rerun"])[1:]).status == 1
