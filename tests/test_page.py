@@ -13,14 +13,15 @@ from pathlib import Path
 import pytest
 from matplotlib.colors import to_rgb
 from matplotlib.image import imread
-from msgspec.structs import replace
 
 from tests.conftest import ROOT
 from tests.diagnosis import run_of
 from verification.report import plots
 from verification.report.folder import write
 from verification.results import files
+from verification.results.audits import Audit, AuditedLayer
 from verification.results.merge import merge
+from verification.results.records import Benchmark, BenchmarkRow, Experiment, Results, TrainingRun
 
 CHROMIUM = shutil.which("chromium")
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="Debian's chromium is not installed")
@@ -153,10 +154,20 @@ def test_a_crashed_check_has_its_rerun_command(bnverify, layer_file):
 
 @pytest.mark.parametrize("scheme", ["light", "dark"])
 def test_plots_fit_a_phone_and_show_equal_curves(folder, scheme):
-    stored = files.load(ROOT / "tests/stored/format-1")
-    experiment = stored.experiments[0]
-    twins = [replace(experiment.runs[0], subject=name) for name in ("first", "second")]
-    write(replace(stored, experiments=[replace(experiment, runs=twins)]), Path("reports"))
+    origin, names = files.load(ROOT / "tests/stored/format-1").environment, ("first", "second")
+    runs = [TrainingRun(name, 0, [0.9, 0.5], [0.7, 0.8], [0.6, 0.8]) for name in names]
+    rows = [
+        BenchmarkRow("net", (64, 256, 56, 56), "channels_last", "forward+backward", name, 1, 1, 1)
+        for name in names
+    ]
+    values = {f"{s}_{k}": [1, 2] for s in ("stored", "measured") for k in ("mean", "var")}
+    layers = [AuditedLayer(f"{'encoder.stages.' * 4}{n}", "", n, 2 * n, values) for n in (0, 9)]
+    results = Results(
+        experiments=[Experiment("cpu", origin, 2, 1, runs, [])],
+        benchmarks=[Benchmark("cpu", origin, 1, rows)],
+        audits=[Audit(8, layers, [], [], "", "model")],
+    )
+    write(results, Path("reports"))
     with opened(viewport=PHONE, color_scheme=scheme) as page:
         assert page.locator("svg").count() > 3
         assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
@@ -173,6 +184,6 @@ def test_plots_fit_a_phone_and_show_equal_curves(folder, scheme):
         assert {(fill, is_inside) for _, fill, is_inside in texts} == {(ink, True)}
 
         # Above the legend, which has both colours in any case.
-        picture = imread(io.BytesIO(page.locator("svg").first.screenshot()))[:220, :, :3]
+        picture = imread(io.BytesIO(page.get_by_label("training loss").screenshot()))[:220, :, :3]
         for colour in plots.COLOURS[:2]:
             assert (abs(picture - to_rgb(colour)).max(-1) < 0.1).sum() > 10

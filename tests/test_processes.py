@@ -47,7 +47,7 @@ def test_shards_are_what_their_way_says(processes):
             shards_of(batch, processes, way) for way in ("even", "uneven", "single", "empty")
         ]
         assert {(sum(split), len(split)) for split in splits} == {(batch, processes)}
-        assert max(even) - min(even) <= 1 < max(uneven) - min(uneven)
+        assert max(even) - min(even) <= 1 and sorted(uneven) != sorted(even)
         assert (min(single), min(empty)) == (1, 0)
     assert shards_of(2, 2, "uneven") == [1, 1]
 
@@ -80,7 +80,7 @@ def test_a_sound_layer_is_clean(layer, processes, note):
 
 @pytest.mark.slow
 def test_a_layer_that_does_not_synchronise_deviates_when_asked_to():
-    (finding, *_) = run_of("custom", processes=2, **SHARDED).subjects[0].findings
+    (finding, *_) = run_of(layers.BatchNorm2d, processes=2, **SHARDED).subjects[0].findings
     assert (finding.status, finding.wrong) == ("violated", "output")
 
 

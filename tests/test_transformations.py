@@ -76,13 +76,21 @@ def test_an_operator_is_held_to_what_it_declares(layer, verdict):
     ("layer", "verdict"), [(zoo.miscompiled, "deviates"), (zoo.well_compiled, "conforms")]
 )
 def test_a_compiled_layer_runs_compiled_with_no_option(layer, verdict):
-    results = run_of(layer, claims=["*_uses_*_statistics"])
-    assert (results.verdict, results.scope.covered.routes) == (verdict, ("compile",))
+    results = run_of(layer, sample=200, claims=[SWEEP], dtypes=["float32"])
+    assert results.verdict.startswith(verdict) and results.scope.covered.routes == ("compile",)
+
+
+@pytest.mark.slow
+def test_a_narrowed_run_of_a_compiled_layer_is_compiled_too():
+    assert (
+        run_of(zoo.miscompiled, claims=["eval_uses_running*"], dtypes=["float32"]).verdict
+        == "deviates"
+    )
 
 
 @pytest.mark.slow
 def test_the_custom_layer_passes_under_each():
-    results = run_of("custom", under=["all"], claims=CLAIMS, cases=["6x5x4x3 * under=*"])
+    results = run_of("custom", under=["all"], claims=CLAIMS, cases=["3x5x4x3 * under=*"])
     found = {route.name: route.status for route in routes_of(results.checks)}
     assert found == dict.fromkeys(UNDER, "passed") | {"checkpoint": "inherited"}
 

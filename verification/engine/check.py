@@ -111,8 +111,9 @@ class Check(Task[CheckResult]):
                 tried += 1
         refused = len(search.refused)
         ran = replace(planned, cases=tried - refused, refused=refused, takes=search.takes)
+        ran = replace(ran, refusal=next(iter(search.refused), ""))
         if not (ran.cases or search.leads):
-            reason = f"refused: {search.refused[0]}" if refused else "its processes hang or die"
+            reason = f"refused: {ran.refusal}" if refused else "its processes hang or die"
             return replace(ran, status="not_applicable", reason=reason)
         result = judge(search, cases, self.loaded, ran)
         return replace(result, remark=lab.remarks.get(claim.body, ""))

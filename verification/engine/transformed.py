@@ -120,9 +120,10 @@ def cases_under(
         return []
     under, rank = execution.transformation, nearest_rank(4, ranks)
     ways = ways_under(under, checker.discovery, request)
+    if claim.sweeps and (named := _named(request, execution, ways)):
+        return [case for case in named if is_possible(case, checker)]
     if claim.sweeps:
-        cases = _named(request, execution, ways) or _swept(checker, execution, request, ways, ranks)
-        cases = [fitted(checker, case) for case in cases]
+        cases = [fitted(checker, c) for c in _swept(checker, execution, request, ways, ranks)]
     elif claim.name in ACROSS_PROCESSES:
         route: Changes = {"under": under, "way": "uneven", "processes": execution.processes}
         cases = [case.but(**route) for case in claim.cases if case.training]

@@ -1,6 +1,7 @@
 """What a claim is handed: a subject in one execution, and the score of its comparisons."""
 
 from collections.abc import Callable
+from copy import copy
 from dataclasses import replace
 from typing import Any
 
@@ -57,7 +58,9 @@ class Checker:
 
     def fresh(self) -> "Checker":
         """For a trial whose score is not this check's."""
-        return Checker(self.discovery, self.execution, self.seed, self.bound)
+        other = copy(self)  # with its driver, which may stand in for the subject's
+        other.score = Score()
+        return other
 
     def expect(self, reading: Reading, expected: Expected, layer: Layer | None = None) -> None:
         self.score.expect(reading, expected, layer)

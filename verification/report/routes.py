@@ -7,7 +7,7 @@ from verification.reference.transformations import TRANSFORMATIONS
 from verification.results.records import CheckResult
 from verification.results.verdicts import most_telling
 
-LONGEST_REASON = 160
+LONGEST_REASON = 120
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,8 @@ def _route(name: str, device: str, checks: list[CheckResult]) -> Route:
     if refused:
         notes.append(f"refused for {_listed(refused)}: {_short(takes[refused[0]])}")
     elif others := sum(check.refused for check in checks):
-        notes.append(f"refused in {others} of its further cases")
+        first = next(check.refusal for check in checks if check.refused)
+        notes.append(f"refused in {others} more: {_short(first)}")
     if not cases:
         notes.append(_short(decisive.reason))
     return Route(name, device, decisive.status, cases, notes)

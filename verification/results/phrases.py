@@ -67,7 +67,7 @@ PHRASES: dict[str, tuple[str, dict[str, str]]] = {
             "constant": "a constant channel",
         },
     ),
-    "case": ("in the case {}", {"": "without a name"}),
+    "case": ("in the case “{}”", {"": "plain"}),
 }
 
 

@@ -112,6 +112,7 @@ class CheckResult(Struct, frozen=True, omit_defaults=True):
     processes: int = 1
     takes: dict[str, str] = {}  # for each way and mode of a transformation: its refusal, if any
     refused: int = 0  # how many cases the transformation would not take
+    refusal: str = ""  # the first one's reason
     remark: str = ""  # what it has found out, beyond its status
 
     @property

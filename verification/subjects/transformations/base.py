@@ -66,6 +66,8 @@ def adopt(module: Any, state: dict[str, Any]) -> None:
     for path, own in state_of(module).items():
         other = state.get(path)
         if isinstance(other, Tensor) and other.numel() == own.numel():
+            if own.dtype != other.dtype:  # a layer that rebinds its state can change that
+                own.data = own.data.to(other.dtype)
             own.data.copy_(other.detach().reshape(own.shape))
 
 
