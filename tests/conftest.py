@@ -15,6 +15,11 @@ ROOT = Path(__file__).parent.parent
 gc.set_threshold(50_000)  # as in the command's own process, for speed
 
 
+def further(*values):
+    """One more set of parameters for a slow test, which CI has no time for."""
+    return pytest.param(*values, marks=pytest.mark.further)
+
+
 def is_alive(pid):
     try:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE

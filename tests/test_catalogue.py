@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.conftest import further
 from tests.diagnosis import diagnose, findings, with_status
 from tests.zoo import faulty_backward, faulty_forward, faulty_numerics, faulty_state
 from tests.zoo.base import FAULTS, TOLD_AS
@@ -31,10 +32,10 @@ def test_a_fault_is_caught_by_its_claims_as_one_finding(layer):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("turn", [0, *map(further, range(1, 5))])
 @pytest.mark.parametrize("layer", SOUND, ids=name)
-def test_a_sound_layer_fails_nothing(layer, seed):
-    subject = diagnose(layer, seed=seed, sample=1 if seed == SOUND.index(layer) % 5 else 6)
+def test_a_sound_layer_fails_nothing(layer, turn):
+    subject = diagnose(layer, seed=(SOUND.index(layer) + turn) % 5)
     assert (subject["verdict"], subject["findings"]) == ("conforms", [])
     assert len(with_status(subject, "passed")) >= len(PLAIN_CLAIMS) - 4
 

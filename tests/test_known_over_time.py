@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.conftest import ROOT
+from tests.conftest import ROOT, further
 from tests.diagnosis import diagnose, run_of
 from tests.zoo import faulty_backward, faulty_forward, faulty_numerics, faulty_state, wild
 from tests.zoo.base import Plain
@@ -88,14 +88,12 @@ def test_the_gate_is_green_exactly_when_nothing_new_is_wrong(folder, seed):
         faulty_state.KeepsGraph,
     ],
 )
-def test_a_finding_is_one_short_entry_that_holds_on_other_seeds(folder, layer):
+@pytest.mark.parametrize("seed", [1, further(2)])
+def test_a_finding_is_one_short_entry_that_holds_on_other_seeds(folder, layer, seed):
     assert accept(Path("known.toml"), run_of(layer))[1] == 1
     assert len(Path("known.toml").read_text().splitlines()) < 25
-    for seed in (1, 2):
-        assert (
-            diagnose(layer, known="known.toml", seed=seed, strict=True)["verdict"]
-            == "conforms_with_exceptions"
-        )
+    again = diagnose(layer, known="known.toml", seed=seed, strict=True)
+    assert again["verdict"] == "conforms_with_exceptions"
 
 
 @pytest.mark.slow

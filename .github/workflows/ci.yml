@@ -22,6 +22,14 @@ jobs:
           name: conformance-report
           path: reports/
 
+  further:
+    runs-on: ubuntu-latest
+    container: python:3.11-bookworm
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+      - run: python -m pip install tox && tox -e further
+
   portable:
     strategy:
       fail-fast: false
