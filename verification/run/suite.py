@@ -36,6 +36,8 @@ def _quickness(check: Check) -> tuple[bool, int]:
 
 
 def _marks(task: object) -> list[pytest.MarkDecorator]:
+    if isinstance(task, Check) and task.execution.processes > 1:  # one worker starts the group
+        return [pytest.mark.xdist_group("processes")]
     return [pytest.mark.core] if isinstance(task, StatementTest) and task.statement.core else []
 
 

@@ -159,6 +159,6 @@ def _child(sender: Connection, folder: Path, jobs: int) -> None:
     arguments += ["-qq", "--tb=short", "-p", "no:faulthandler"]
     if jobs > 1:
         arguments += ["-p", "xdist.plugin", f"--numprocesses={jobs}", "--max-worker-restart=0"]
-        arguments += ["--maxschedchunk=1"]  # or one worker may get all the long checks
+        arguments += ["--dist=loadgroup", "--no-loadscope-reorder"]  # one at a time, in our order
     run_pytest(arguments, [Relay(send)])
     sender.send(None)

@@ -22,6 +22,7 @@ from verification.reference.stages import DEADLOCK
 from verification.subjects.drive.driver import Driver
 from verification.subjects.drive.layer import LayerError, Refused, Unavailable
 from verification.subjects.processes.collectives import LOOPBACK
+from verification.subjects.processes.messages import send
 from verification.subjects.processes.worker import Raised
 
 PROGRAM = (
@@ -110,8 +111,7 @@ class Group:
         for worker, order in zip(self.workers, orders, strict=False):
             assert worker.stdin is not None
             with suppress(OSError):  # its death arrives as its answer
-                worker.stdin.write(pickle.dumps(order))
-                worker.stdin.flush()
+                send(order, worker.stdin)
         answers: dict[int, Any] = {}
         try:
             while len(answers) < len(orders):

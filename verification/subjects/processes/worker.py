@@ -21,6 +21,7 @@ from verification.subjects.drive.global_state import controlled
 from verification.subjects.drive.layer import LayerError, check_result
 from verification.subjects.drive.refusal import Operations, is_refusal
 from verification.subjects.drive.torch_layer import GRAD_MODES
+from verification.subjects.processes.messages import send
 from verification.subjects.transformations.base import adopt, gradients_of, state_of
 
 
@@ -98,7 +99,7 @@ class Worker:
 
 
 def _plain(tensor: Tensor) -> Tensor:
-    return tensor.detach().cpu()
+    return tensor.detach().cpu().resolve_neg()
 
 
 def serve() -> None:
@@ -117,5 +118,4 @@ def serve() -> None:
     threading.Thread(target=listen, daemon=True).start()
     worker = Worker()
     while True:
-        answers.write(pickle.dumps(worker.answer(*orders.get())))
-        answers.flush()
+        send(worker.answer(*orders.get()), answers)
