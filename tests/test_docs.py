@@ -25,7 +25,7 @@ def test_the_claim_reference_is_current(bnverify):
 
 def test_each_snippet_shows_torchs_fault():
     start, *snippets = blocks("torch-faults.md")
-    assert len(snippets) == 9
+    assert len(snippets) == 11
     subprocess.run([sys.executable, "-c", "\n".join([start, *snippets])], check=True)
 
 
@@ -46,6 +46,21 @@ def test_the_audit_guide_runs(bnverify, bnverify_process):
     commands = re.findall(r"^bnverify (.*)", "".join(blocks("audit.md", "sh")), re.M)
     assert [bnverify(*command.split()).status for command in commands] == [1, 1, 0, 0]
     assert bnverify_process(program=["-c", live]).status == 0
+
+
+@pytest.mark.slow
+def test_the_layer_guide_runs(bnverify):
+    Path("my_layer.py").write_text(blocks("guide.md")[0])
+    commands = re.findall(r"^bnverify (.*)", "".join(blocks("guide.md", "sh")), re.M)
+    accepting, gating = (bnverify(*command.split()) for command in commands[1:])
+    assert "accepted: 1 further finding" in accepting.out and gating.status == 0
+    assert "x=channels_last" in Path("known.toml").read_text()
+
+
+def test_the_synchronised_example_runs():
+    (example,) = blocks("transformations.md")
+    exec(example, names := {})
+    assert names["model"][1].num_features == 8
 
 
 def test_the_known_deviations_example_loads(folder):

@@ -9,7 +9,7 @@ from typing import Any
 import jinja2
 
 from verification.common.grouping import distinct, grouped
-from verification.report import tables, wording
+from verification.report import behaviour, tables, wording
 from verification.report.routes import routes_of
 from verification.results.records import (
     CheckResult,
@@ -84,6 +84,7 @@ def render(results: Results) -> str:
         .render(
             results=results,
             wording=wording,
+            behaviour=behaviour,
             tables=tables,
             signs=SIGNS,
             plots=plots,

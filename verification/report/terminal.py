@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from verification.common.grouping import grouped
-from verification.report import tables, wording
+from verification.report import behaviour, tables, wording
 from verification.report.routes import Route, routes_of
 from verification.results.audits import Audit
 from verification.results.records import Finding, Results, SubjectResult
@@ -107,16 +107,16 @@ def _behaviour(subject: SubjectResult, convention: str) -> list[str]:
     lines = [
         f"  built as {driven['constructor']}; options: {driven['options']}",
         f"  mode: {driven['mode']}; state: {driven['state']}",
-        f"  takes {wording.takes(subject)}",
+        f"  takes {behaviour.takes(subject)}",
     ]
-    rows = wording.fingerprint_rows(subject, convention)
+    rows = behaviour.fingerprint_rows(subject, convention)
     lines.append(f"    {'':23}{'yours':17}{convention}")
     lines += [
         f"  {'≠' if differs else ' '} {name:23}{own:17}{wanted}"
         for name, own, wanted, differs in rows
     ]
-    lines += [f"  {phrase}" for phrase in wording.differences(subject, convention)]
-    return lines + [f"  {'; '.join(found)}" for found in [wording.translation(subject)] if found]
+    lines += [f"  {phrase}" for phrase in behaviour.differences(subject, convention)]
+    return lines + [f"  {'; '.join(found)}" for found in [behaviour.translation(subject)] if found]
 
 
 def _findings(findings: list[Finding], can_be_rerun: bool) -> list[str]:
