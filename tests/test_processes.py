@@ -79,6 +79,12 @@ def test_a_sound_layer_is_clean(layer, processes, note):
 
 
 @pytest.mark.slow
+def test_gradients_that_are_summed_twice_are_wrong_under_any_convention():
+    findings = run_of(zoo.SumsParameterGradientsTwice, **SHARDED).subjects[0].findings
+    assert (findings[0].kind, findings[0].wrong) == ("bug", "weight gradient")
+
+
+@pytest.mark.slow
 def test_a_layer_that_does_not_synchronise_deviates_when_asked_to():
     (finding, *_) = run_of(layers.BatchNorm2d, processes=2, **SHARDED).subjects[0].findings
     assert (finding.status, finding.wrong) == ("violated", "output")

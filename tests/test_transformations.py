@@ -8,6 +8,7 @@ import pytest
 
 from tests.diagnosis import run_of
 from tests.zoo import transformed as zoo
+from tests.zoo.sound import SOUND
 from verification import parametrize_with_claims
 from verification.reference.transformations import UNDER
 from verification.report.routes import routes_of
@@ -109,6 +110,14 @@ def test_torchs_own_faults_are_listed_and_inherited(layer, name, status):
     results = under(layer, name)
     assert [route.status for route in routes_of(results.checks)] == [status]
     assert results.verdict.startswith("conforms")
+
+
+@pytest.mark.slow
+@pytest.mark.further
+@pytest.mark.parametrize("layer", SOUND, ids=lambda layer: layer.__name__)
+def test_a_sound_layer_is_clean_under_each(layer):
+    results = run_of(layer, under=["all"], claims=CLAIMS, cases=["*under=*"])
+    assert violations(results) == [] and results.verdict.startswith("conforms")
 
 
 SCRIPTABLE = """

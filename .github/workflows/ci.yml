@@ -12,7 +12,7 @@ jobs:
   check:
     runs-on: ubuntu-latest
     container: python:3.11-bookworm # Debian has both Chromium and the data set as packages
-    timeout-minutes: 75
+    timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
       - run: .ci/run
