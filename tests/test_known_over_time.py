@@ -112,3 +112,14 @@ def test_a_finding_is_one_short_entry_that_holds_on_other_seeds(folder, layer, s
 def test_a_file_that_the_first_release_wrote_keeps_its_layer_green(layer):
     file = ROOT / f"tests/stored/format-1/{layer.__name__}.toml"
     assert diagnose(layer, known=str(file))["verdict"] == "conforms_with_exceptions"
+
+
+@pytest.mark.slow
+def test_such_a_file_turns_red_when_its_fault_spreads(monkeypatch):
+    def with_smaller_tiles(self, x):
+        return Plain.mean(self, x[: len(x) // 64 * 64] if len(x) > 64 else x)
+
+    layer = faulty_numerics.DropsPartialBatchTile
+    monkeypatch.setattr(layer, "mean", with_smaller_tiles)
+    file = ROOT / f"tests/stored/format-1/{layer.__name__}.toml"
+    assert diagnose(layer, known=str(file), claims=["any_batch_size"])["verdict"] == "deviates"
