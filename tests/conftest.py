@@ -20,6 +20,11 @@ def further(*values):
     return pytest.param(*values, marks=pytest.mark.further)
 
 
+def every(step, values):
+    """CI runs one of each `step` values, and `tox -e further` the rest."""
+    return [further(value) if index % step else value for index, value in enumerate(values)]
+
+
 def is_alive(pid):
     try:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE

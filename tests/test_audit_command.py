@@ -35,7 +35,7 @@ def test_from_the_symptom_to_the_repair(bnverify, files, output):
     assert (run.status, told(run)) == (1, [("stale_statistics", ["bn2"], "violated")])
     assert len(run.out.splitlines()) < 15 and "recalibrated 3 layers" in run.out
     page = Path("reports/conformance.html").read_text(encoding="utf-8")
-    assert "Drift by layer, in the model" in page and "Stored against measured" in page
+    assert 'aria-label="drift by layer"' in page and "Stored against measured" in page
     assert "<failure" in Path("reports/junit.xml").read_text()
     read = torch.load if output.endswith("pt") else safetensors.torch.load_file
     models.net().load_state_dict(read(output))

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.conftest import further
+from tests.conftest import every
 from tests.diagnosis import diagnose, findings, with_status
 from tests.zoo import faulty_backward, faulty_forward, faulty_numerics, faulty_state
 from tests.zoo.base import FAULTS, TOLD_AS
@@ -21,7 +21,13 @@ def name(layer):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("layer", FAULTS, ids=name)
-def test_a_fault_is_caught_by_its_claims_as_one_finding(layer):
+def test_a_fault_is_caught_by_its_claims(layer):
+    assert with_status(diagnose(layer, sample=12, claims=list(FAULTS[layer]))) == set(FAULTS[layer])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layer", every(8, FAULTS), ids=name)
+def test_under_the_whole_catalogue_a_fault_is_one_finding(layer):
     subject = diagnose(layer, sample=12)
     assert subject["verdict"] == "deviates"
     assert set(FAULTS[layer]) <= with_status(subject)
@@ -32,10 +38,10 @@ def test_a_fault_is_caught_by_its_claims_as_one_finding(layer):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("turn", [0, *map(further, range(1, 5))])
+@pytest.mark.parametrize("turn", every(5, range(5)))
 @pytest.mark.parametrize("layer", SOUND, ids=name)
 def test_a_sound_layer_fails_nothing(layer, turn):
-    subject = diagnose(layer, seed=(SOUND.index(layer) + turn) % 5)
+    subject = diagnose(layer, seed=(SOUND.index(layer) + turn) % 5, sample=1 if turn == 4 else 6)
     assert (subject["verdict"], subject["findings"]) == ("conforms", [])
     assert len(with_status(subject, "passed")) >= len(PLAIN_CLAIMS) - 4
 

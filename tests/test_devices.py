@@ -35,6 +35,13 @@ def check_zoo(on_stand_in, names, *words):
 
 
 @pytest.mark.slow
+def test_the_custom_layer_passes_the_whole_catalogue_there(on_stand_in):
+    run = on_stand_in("check", "custom", "--device", "fake")
+    assert run.status == 0 and statuses(run, "custom", "fake") == {"passed", "not_applicable"}
+
+
+@pytest.mark.slow
+@pytest.mark.further
 def test_the_first_run_on_a_new_device_is_green_and_says_what_nobody_has_reviewed(on_stand_in):
     run = on_stand_in("check", "--device", "fake")
     assert run.status == 0 and "not yet reviewed: Half precision loses more" in run.out

@@ -49,7 +49,7 @@ def test_a_short_experiment_joins_the_page_and_outlives_a_check(bnverify, monkey
     after = bnverify("check", "custom", "--claim", "eps_default").results
     assert {s["outcome"] for s in after["statements"] if s["id"] == 22} == {"confirmed"}
     page = Path("reports/conformance.html").read_text()
-    assert "Loss and accuracy by epoch" in page and "gamma</td>" in page
+    assert 'aria-label="training loss"' in page and "gamma</td>" in page
 
 
 @pytest.mark.parametrize("rank", [2, 4])

@@ -83,9 +83,9 @@ def test_the_gate_is_green_exactly_when_nothing_new_is_wrong(folder, seed):
     "layer",
     [
         faulty_numerics.OnePass,
-        faulty_numerics.StaysInHalf,
+        further(faulty_numerics.StaysInHalf),
         faulty_backward.ViewsItsInput,
-        faulty_state.KeepsGraph,
+        further(faulty_state.KeepsGraph),
     ],
 )
 @pytest.mark.parametrize("seed", [1, further(2)])
@@ -100,13 +100,12 @@ def test_a_finding_is_one_short_entry_that_holds_on_other_seeds(folder, layer, s
 @pytest.mark.parametrize(
     "layer",
     [
-        *(
-            faulty_numerics.OnePass,
-            faulty_numerics.DropsPartialBatchTile,
-            faulty_backward.IgnoresWeightStride,
-        ),
-        *(faulty_backward.SkipsSumsThatDxNeeds, faulty_state.CachesBessel, wild.Nhwc),
-        *(faulty_forward.InPlaceInEval, faulty_forward.AddsEpsTwice, faulty_backward.DetachedMean),
+        faulty_numerics.OnePass,
+        faulty_numerics.DropsPartialBatchTile,
+        faulty_forward.InPlaceInEval,
+        *map(further, (faulty_backward.IgnoresWeightStride, faulty_backward.SkipsSumsThatDxNeeds)),
+        *map(further, (faulty_state.CachesBessel, faulty_forward.AddsEpsTwice)),
+        *map(further, (wild.Nhwc, faulty_backward.DetachedMean)),
     ],
 )
 def test_a_file_that_the_first_release_wrote_keeps_its_layer_green(layer):

@@ -47,7 +47,7 @@ def test_shards_are_what_their_way_says(processes):
             shards_of(batch, processes, way) for way in ("even", "uneven", "single", "empty")
         ]
         assert {(sum(split), len(split)) for split in splits} == {(batch, processes)}
-        assert max(even) - min(even) <= 1 and sorted(uneven) != sorted(even)
+        assert max(even) - min(even) <= 1 <= max(uneven) - min(uneven)
         assert (min(single), min(empty)) == (1, 0)
     assert shards_of(2, 2, "uneven") == [1, 1]
 

@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 
-from tests.conftest import further
+from tests.conftest import every
 from tests.diagnosis import diagnose
 from tests.planted import drawn_trigger, is_met, planted
 from tests.zoo import field
@@ -33,7 +33,7 @@ def test_every_trigger_of_up_to_three_conditions_is_met(length, large):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", [0, *map(further, range(1, 4))])
+@pytest.mark.parametrize("seed", every(4, range(4)))
 @pytest.mark.parametrize(
     ("length", "large"), [(1, False), (2, False), (3, False), (2, True), (4, False)]
 )

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from tests.conftest import further
+from tests.conftest import every
 from tests.diagnosis import diagnose, findings, with_status
 from verification import layers
 from verification.claims import CATALOGUE
@@ -19,7 +19,7 @@ def reasons(subject, status):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", [1, further(2), further(3)])
+@pytest.mark.parametrize("seed", every(3, [1, 2, 3]))
 def test_each_of_torchs_faults_is_found_and_listed(seed):
     subject = diagnose("torch", strict=True, seed=seed)
     assert (subject["verdict"], reasons(subject, "known")) == ("conforms_with_exceptions", FAULTS)

@@ -82,6 +82,7 @@ def test_a_compiled_layer_runs_compiled_with_no_option(layer, verdict):
 
 
 @pytest.mark.slow
+@pytest.mark.further
 def test_a_narrowed_run_of_a_compiled_layer_is_compiled_too():
     assert (
         run_of(zoo.miscompiled, claims=["eval_uses_running*"], dtypes=["float32"]).verdict

@@ -25,7 +25,7 @@ jobs:
   further:
     runs-on: ubuntu-latest
     container: python:3.11-bookworm
-    timeout-minutes: 45
+    timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
       - run: python -m pip install tox && tox -e further

@@ -97,7 +97,10 @@ def _is_the_tools(symptom: Symptom, body: Body, checker: Checker, device: str) -
         return False
     if case.way == "jvp_of_jvp" and nested_jvp.is_lost_by_torch(lambda: checker.run(body, case)):
         return True
-    theirs = _stock_in_place_of(checker, device).run(body, case).failures.get(quantity)
+    stock = _stock_in_place_of(checker, device)
+    if symptom.claim and not applicable(symptom.claim, stock, [case])[0]:
+        return False
+    theirs = stock.run(body, case).failures.get(quantity)
     own = theirs and checker.run(body, case).failures.get(quantity)
     return bool(own and theirs and _agree(own, theirs))
 
