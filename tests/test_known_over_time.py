@@ -51,7 +51,12 @@ def edited(biased, one_pass, unsaved, strided_error, channel_limit):
 
 
 @pytest.mark.parametrize(
-    "seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 9))]
+    "seed",
+    [
+        0,
+        *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 5)),
+        *map(further, range(5, 9)),
+    ],
 )
 def test_the_gate_is_green_exactly_when_nothing_new_is_wrong(folder, seed):
     rng, file = random.Random(seed), Path("known.toml")

@@ -75,6 +75,7 @@ def test_a_sound_layer_is_clean(layer, processes, note):
     results = run_of(layer, processes=processes, **SHARDED)
     (route,) = routes_of(results.checks)
     assert (results.verdict, route.name) == ("conforms", f"{processes or 2} processes")
+    assert route.status == ("partly_refused" if "refused" in note else "passed")
     assert route.cases > 100 and note in "; ".join(route.notes)
 
 

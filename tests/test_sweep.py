@@ -180,3 +180,16 @@ def test_triggers_unite_only_where_that_is_exact():
     assert simplified([["eval", "C>8"], ["training", "C>8"], ["C>64", "x=sliced"]]) == [["C>8"]]
     assert len(simplified([["eval", "C>8"], ["training", "N=1"]])) == 2
     assert str(condition(" X = Channels_Last | SLICED")) == "x=channels_last|sliced"
+
+
+@pytest.mark.slow
+def test_a_fault_of_one_dtype_never_gets_a_trigger_that_would_excuse_the_others():
+    class FloorsEps(torch.nn.BatchNorm2d):
+        def forward(self, x):
+            if self.training or x.dtype != torch.float16 or self.running_mean is None:
+                return super().forward(x)
+            state = self.running_mean, self.running_var, self.weight, self.bias
+            return torch.nn.functional.batch_norm(x, *state, eps=max(self.eps, 1e-3))
+
+    found = violations(diagnose(FloorsEps, claims=SWEEP, dtypes=["float16"]))
+    assert found and all("dtype=float16" in " ".join(f["trigger"]) for f in found)

@@ -452,3 +452,11 @@ class LoadsByReference(Plain):
         super()._load_from_state_dict(state, prefix, *rest)
         if self.track_running_stats:
             self.running_mean = state[prefix + "running_mean"].to(self.running_mean.dtype)
+
+
+@fault("checkpoints_are_exchanged_with_torch")
+class TakesAPlainDictForAnOldFormat(Plain):
+    def _load_from_state_dict(self, state, prefix, metadata, *rest):
+        if "version" not in metadata and (key := prefix + "running_var") in state:
+            state[key] = state[key] - self.eps
+        super()._load_from_state_dict(state, prefix, metadata, *rest)

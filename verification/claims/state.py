@@ -161,18 +161,19 @@ def average_resumes_from_a_checkpoint(checker: Checker, case: Case) -> None:
 )
 def checkpoints_are_exchanged_with_torch(checker: Checker, case: Case) -> None:
     """A layer with torch's interface loads torch's checkpoints, and torch loads its own."""
-    source, target = used(checker, case), checker.layer(case)
+    source = used(checker, case)
     stock = bundled.torch_layer(case.shape[1], case.rank, **dict.fromkeys(case.off, False))
-    file = io.BytesIO()
     with source.layer.calling("loading its checkpoint into torch's layer"):
         stock.double().load_state_dict(source.torch.module.state_dict())
     for role in source.layer.roles:
         held = source.layer.read(role)
         same = torch.equal(getattr(stock, role).detach(), torch.tensor(held.values))
         checker.require(same, role, f"torch's layer reads another {role} from its checkpoint")
-    torch.save(stock.state_dict(), file)
-    target.restore(file.getvalue())
-    expect_same_layer(source.of(target))
+    # A plain dict, as safetensors gives, has lost the version that torch keeps beside the tensors.
+    for checkpoint in (stock.state_dict(), dict(stock.state_dict())):
+        torch.save(checkpoint, file := io.BytesIO())
+        (target := checker.layer(case)).restore(file.getvalue())
+        expect_same_layer(source.of(target))
 
 
 def _pickled(module: torch.nn.Module) -> object:

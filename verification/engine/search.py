@@ -9,9 +9,10 @@ from verification.engine.symptom import Symptom
 from verification.harness.claim import PLAIN, Claim
 from verification.harness.score import Failure, Score
 from verification.reference.cases import Case
+from verification.reference.precision import ALL
 from verification.reference.stages import DOWNSTREAM, NUMBERS, dwarfs, spoils
 from verification.reference.sweep.factors import FACTORS, SIZES, Scenario
-from verification.reference.sweep.triggers import condition, holds
+from verification.reference.sweep.triggers import Condition, condition, holds, in_order
 from verification.results.records import Status
 
 MOST_SHRINKS = 16  # in one check; a layer that fails at random would have no end of triggers
@@ -199,7 +200,12 @@ class Search:
 
     def _widened(self, lead: Lead, symptom: Symptom) -> Lead:
         """A trigger must hold wherever its fault was seen."""
-        lead.trigger = [text for text in lead.trigger if holds([text], symptom.scenario.facts)]
+        dtypes = next((c for c in map(condition, lead.trigger) if c.name == "dtype"), None)
+        kept = [condition(text) for text in lead.trigger if holds([text], symptom.scenario.facts)]
+        if dtypes and dtypes not in kept and dtypes.operator == "=":
+            seen = {*dtypes.values, symptom.scenario.dtype}  # or it would excuse float32 too
+            kept.append(Condition("dtype", "=", tuple(name for name in ALL if name in seen)))
+        lead.trigger = in_order(kept)
         return lead
 
 

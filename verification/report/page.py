@@ -31,7 +31,7 @@ SIGNS = {
     **dict.fromkeys(("crashed", "error", "incomplete"), "!"),
     **dict.fromkeys(("not_applicable", "not_run", "not_measured"), "·"),
     "fixed": "↑",
-    "refused": "△",
+    **dict.fromkeys(("refused", "partly_refused"), "△"),
     "advice": "·",
 }
 

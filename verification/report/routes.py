@@ -7,14 +7,14 @@ from verification.reference.transformations import TRANSFORMATIONS
 from verification.results.records import CheckResult
 from verification.results.verdicts import most_telling
 
-LONGEST_REASON = 120
+LONGEST_REASON = 220
 
 
 @dataclass(frozen=True)
 class Route:
     name: str
     device: str
-    status: str  # a check's, or "refused"
+    status: str  # a check's, "refused" or "partly_refused"
     cases: int
     notes: list[str]
 
@@ -35,20 +35,23 @@ def _route(name: str, device: str, checks: list[CheckResult]) -> Route:
     cases = sum(check.cases or 0 for check in checks)
     if takes and len(refused) == len(takes) and decisive.status in ("passed", "not_applicable"):
         return Route(name, device, "refused", 0, [_short(takes[refused[0]])])
+    status = "partly_refused" if refused and decisive.status == "passed" else decisive.status
     if refused:
-        notes.append(f"refused for {_listed(refused)}: {_short(takes[refused[0]])}")
+        notes.append(f"refused {_listed(refused, list(takes))}: {_short(takes[refused[0]])}")
     elif others := sum(check.refused for check in checks):
         first = next(check.refusal for check in checks if check.refused)
         notes.append(f"refused in {others} more: {_short(first)}")
     if not cases:
         notes.append(_short(decisive.reason))
-    return Route(name, device, decisive.status, cases, notes)
+    return Route(name, device, status, cases, notes)
 
 
-def _listed(names: list[str]) -> str:
-    """A way that is refused in both modes is named once."""
+def _listed(names: list[str], tried: list[str]) -> str:
+    """A way that is refused in both modes is named once, and so is a mode refused in all ways."""
+    if names == [name for name in tried if name.endswith(" training")]:
+        return "in training"
     ways = grouped(names, lambda name: name.partition(" ")[0])
-    return ", ".join(
+    return "for " + ", ".join(
         way if same[1:] else same[0].replace(" ", " in ") for way, same in ways.items()
     )
 

@@ -7,7 +7,7 @@ from verification.common.grouping import grouped
 from verification.report import behaviour, tables, wording
 from verification.report.routes import Route, routes_of
 from verification.results.audits import Audit
-from verification.results.records import Finding, Results, SubjectResult
+from verification.results.records import Finding, Results, StatementResult, SubjectResult
 
 # Of a subject's new findings, how many get their numbers, and their fix. The page has all.
 MOST_FINDINGS, MOST_SPELT_OUT = 8, 3
@@ -96,10 +96,16 @@ def _statements(results: Results) -> list[str]:
     for group in grouped(results.statements, lambda statement: statement.id).values():
         lines.append(f"{group[0].id}. {group[0].statement}")
         lines += [
-            f"     {who}: {wording.words(s.outcome)} ({s.measured or s.note or s.reason})"
+            f"     {who}: {wording.words(s.outcome)} ({_numbers(s) or s.note or s.reason})"
             for who, s in wording.alike(group)
         ]
     return [*lines, ""] if lines else []
+
+
+def _numbers(statement: StatementResult) -> str:
+    return f"predicted {statement.predicted}; measured {statement.measured}" * bool(
+        statement.measured
+    )
 
 
 def _behaviour(subject: SubjectResult, convention: str) -> list[str]:
@@ -130,6 +136,8 @@ def _findings(findings: list[Finding], can_be_rerun: bool) -> list[str]:
             lines += [f"     {text}" for text in (finding.when, finding.message) if text]
         if number <= MOST_SPELT_OUT:
             lines += [f"     {key}: {getattr(finding, key)}" for key in keys]
+    if sum(finding.kind == "convention" for finding in new) > 1:
+        lines.append("  to ask only whether the mathematics is right, use --level maths")
     others = findings[len(new) :]
     if len(inherited := [f for f in others if f.status == "inherited"]) > MOST_INHERITED:
         lines.append(f"  inherited from torch: {len(inherited)} faults, which the page lists")

@@ -2,7 +2,7 @@
 
 from verification.common.grouping import distinct
 from verification.reference.precision import ALL, HALF
-from verification.reference.stages import CAPABILITIES, DEADLOCK, GRADIENTS, NUMBERS
+from verification.reference.stages import CAPABILITIES, DEADLOCK, FOREIGN_ORIGIN, GRADIENTS, NUMBERS
 from verification.reference.sweep.factors import SIZES, family_of
 from verification.reference.sweep.triggers import condition, holds, names_in, simplified, united
 from verification.reference.transformations import TRANSFORMATIONS
@@ -74,6 +74,8 @@ def finding_for(group: list[Sighting], catalogue: list[ClaimInfo]) -> Finding:
             "in the constructor", "when it is built"
         )
         effect, fix = "A model that meets these conditions stops.", f"Start at {fault.origin}"
+        if fault.origin == FOREIGN_ORIGIN:
+            fix = "Start from the message. torch raised it, outside any line of the layer's own."
     elif not confirmed:
         title = _title(fault)
     own = [s.check for s in group if s.claim is claim] or [root.check]
