@@ -82,7 +82,9 @@ def test_it_reads_without_javascript_on_a_phone(folder):
         page.check("#all-claims")
         assert rows.count() > 100
         rows.last.scroll_into_view_if_needed()
-        assert 0 <= page.locator(".matrix thead th").last.bounding_box()["y"] < 700
+        frame, header = page.locator(".scroll.tall"), page.locator(".matrix thead th").last
+        assert frame.evaluate("frame => frame.scrollTop") > 1000
+        assert header.bounding_box()["y"] == pytest.approx(frame.bounding_box()["y"], abs=2)
 
 
 def test_a_layers_name_and_error_text_stay_text(bnverify, layer_file):

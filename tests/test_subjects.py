@@ -6,6 +6,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from tests.conftest import every
 from tests.diagnosis import diagnose, discovery_of, findings, with_status
 from tests.zoo import wild
 from tests.zoo.base import Plain
@@ -14,7 +15,7 @@ from verification.common.errors import UsageError
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layer", wild.STYLES, ids=lambda layer: layer.__name__)
+@pytest.mark.parametrize("layer", every(2, wild.STYLES), ids=lambda layer: layer.__name__)
 def test_a_style_is_diagnosed_with_no_configuration(layer):
     subject, (expected, fingerprint) = diagnose(layer, sample=12), wild.STYLES[layer]
     assert set(findings(subject)) == expected

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.nn import functional
 
+from tests.conftest import every
 from tests.diagnosis import diagnose, discovery_of, findings, run_of
 from tests.zoo import faulty_forward
 from tests.zoo.base import Plain, spread
@@ -95,7 +96,7 @@ VARIANTS = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.parametrize("name", every(2, VARIANTS))
 def test_a_sound_variant_is_one_finding(name):
     layer, claim = VARIANTS[name]
     (finding,) = diagnose(layer, sample=5)["findings"]

@@ -62,14 +62,17 @@ class Inheritance:
         entries = _stock_entries(self.device, torch.__version__)
         return next((e for s in candidates for e in entries if e.covering(s)), None)
 
+    def is_in_a_listed_fault(self, symptom: Symptom) -> bool:
+        """Torch's misreadings of memory give other numbers each time, at times right ones."""
+        entries = _stock_entries(self.device, torch.__version__)
+        return any((s := e.covering(symptom)) and s.level == "maths" for e in entries)
+
     def _stock_fails_alike(self, symptom: Symptom, body: Body, checker: Checker) -> bool:
         case, quantity = symptom.scenario.case, symptom.failure.quantity
         stock = Checker(_stock(self.device), checker.execution, checker.seed, checker.bound)
         if symptom.claim and not applicable(symptom.claim, stock, [case])[0]:
             return False
-        # Torch's listed misreadings of memory give other numbers each time, at times right ones.
-        entries = _stock_entries(self.device, torch.__version__)
-        is_listed = any((s := e.covering(symptom)) and s.level == "maths" for e in entries)
+        is_listed = self.is_in_a_listed_fault(symptom)
         if not is_listed and quantity not in stock.run(body, case).failures:
             return False
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs each start and stop

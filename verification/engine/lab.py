@@ -90,7 +90,10 @@ class Lab:
         return was_lost_in(self.discovery.probe.driver, case.way)
 
     def entry_for(self, symptom: Symptom) -> Entry | None:
-        covering = (entry for entry in self.entries if entry.covering(symptom))
+        judged = symptom
+        if self.entries and self.inheritance.is_in_a_listed_fault(symptom):  # its size is chance
+            judged = replace(symptom, failure=replace(symptom.failure, size=None))
+        covering = (entry for entry in self.entries if entry.covering(judged))
         return next((e for e in covering if not e.inherited or self.is_inherited(symptom)), None)
 
     def is_inherited(self, symptom: Symptom) -> bool:
