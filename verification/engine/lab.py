@@ -91,7 +91,8 @@ class Lab:
 
     def entry_for(self, symptom: Symptom) -> Entry | None:
         judged = symptom
-        if self.entries and self.inheritance.is_in_a_listed_fault(symptom):  # its size is chance
+        # Where a plain call makes torch misread memory, the size of an error is chance.
+        if self.entries and not symptom.claim and self.inheritance.is_in_a_listed_fault(symptom):
             judged = replace(symptom, failure=replace(symptom.failure, size=None))
         covering = (entry for entry in self.entries if entry.covering(judged))
         return next((e for e in covering if not e.inherited or self.is_inherited(symptom)), None)
